@@ -1,0 +1,106 @@
+"""A content-keyed store of bytes.
+
+Shards are written once and renamed into place, so jobs can share a cache over NFS without locks.
+"""
+
+import hashlib
+import json
+import logging
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from smart_solver.files import write_whole
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+KEY_BYTES = 32
+SHARD_BYTES = 128 * 2**20
+SHARD_SECONDS = 30
+
+
+def digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()
+
+
+class Store:
+    """The values of one `kind` that one `recipe` gives. The recipe holds everything that changes them."""
+
+    def __init__(self, cache_dir: str | Path, kind: str, recipe: Mapping[str, Any]) -> None:
+        self._recipe = json.dumps(recipe, sort_keys=True, indent=2)
+        name = f"{kind}-{digest(self._recipe.encode()).hex()[:20]}"
+        self.folder = Path(cache_dir).expanduser() / f"v{FORMAT}" / name
+        self._places: dict[bytes, tuple[Path, int, int]] = {}
+        self.stored_bytes = 0
+        for shard in sorted(self.folder.glob("*.safetensors")):
+            try:
+                self._index(shard)
+            except SafetensorError:
+                log.warning("%s is damaged; what it held will be computed again", shard)
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._places
+
+    def read(self, keys: Sequence[bytes]) -> list[bytes]:
+        """The values in the order of `keys`, opening each shard once."""
+        by_shard = defaultdict(list)
+        for key in keys:
+            by_shard[self._places[key][0]].append(key)
+        values = {}
+        for shard, wanted in by_shard.items():
+            with safe_open(shard, framework="numpy") as file:
+                data = file.get_slice("data")
+                for key in wanted:
+                    _, start, end = self._places[key]
+                    values[key] = data[start:end].tobytes()
+        return [values[key] for key in keys]
+
+    @contextmanager
+    def writer(self) -> Iterator[Callable[[Mapping[bytes, bytes]], None]]:
+        """Yields a function that adds entries. They reach the disk every half minute, and on leaving for any reason."""
+        held: dict[bytes, bytes] = {}
+        held_bytes, since = 0, time.monotonic()
+
+        def add(entries: Mapping[bytes, bytes]) -> None:
+            nonlocal held_bytes, since
+            held.update(entries)
+            held_bytes += sum(map(len, entries.values()))
+            if held_bytes >= SHARD_BYTES or time.monotonic() - since >= SHARD_SECONDS:
+                self._write_shard(held)
+                held.clear()
+                held_bytes, since = 0, time.monotonic()
+
+        try:
+            yield add
+        finally:
+            self._write_shard(held)
+
+    def _write_shard(self, entries: Mapping[bytes, bytes]) -> None:
+        if not entries:
+            return
+        if not (self.folder / "recipe.json").exists():
+            write_whole(self.folder / "recipe.json", self._recipe)
+        shard = self.folder / f"{uuid.uuid4().hex}.safetensors"
+        tensors = {
+            "keys": np.frombuffer(b"".join(entries), np.uint8).reshape(len(entries), KEY_BYTES),
+            "ends": np.cumsum([len(value) for value in entries.values()], dtype=np.int64),
+            "data": np.frombuffer(b"".join(entries.values()), np.uint8),
+        }
+        write_whole(shard, save(tensors))
+        self._index(shard)
+
+    def _index(self, shard: Path) -> None:
+        with safe_open(shard, framework="numpy") as file:
+            keys, ends = file.get_tensor("keys").tobytes(), file.get_tensor("ends").tolist()
+        for row, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+            self._places.setdefault(keys[row * KEY_BYTES : (row + 1) * KEY_BYTES], (shard, start, end))
+        self.stored_bytes += ends[-1]

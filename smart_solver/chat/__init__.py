@@ -1,0 +1,1 @@
+"""Talking to a vision-language chat model."""

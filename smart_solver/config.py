@@ -1,0 +1,112 @@
+"""The typed settings. `docs/settings.md` explains each; the defaults are the `small` preset's."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Scheme = Literal["puzzle", "instance", "few-shot", "answer", "all"]
+Routing = Literal["zero-shot", "key", "value", "true-skill"]
+
+
+def bounded(default: float | None, least: float, most: float = float("inf")) -> Any:
+    """A number that `presets.load_settings` holds within these limits."""
+    return field(default=default, metadata={"limits": (least, most)})
+
+
+@dataclass
+class DataSettings:
+    path: str | None = None
+    practice: int | None = bounded(None, 20, 20_000)
+    scheme: Scheme = "puzzle"
+    shots: int = bounded(100, 1, 1600)
+    per_root: int | None = bounded(None, 1)
+    crop: bool = True
+
+
+@dataclass
+class CacheSettings:
+    dir: str = "~/.cache/smart-solver"
+    vit_gb: float = bounded(20.0, 0)
+
+
+@dataclass
+class CaptionSettings:
+    enabled: bool = True
+    limit: int | None = bounded(None, 1)
+    model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    picture_size: int = bounded(512, 28, 4096)
+    pairs_prompt: str = "Write three questions about what is in this picture and where it is, each with its answer."
+    caption_prompt: str = "Now describe the picture in detail."
+    pairs_tokens: int = bounded(96, 1, 8192)
+    caption_tokens: int = bounded(96, 1, 8192)
+    batch_size: int = bounded(32, 1)
+
+
+@dataclass
+class SamSettings:
+    enabled: bool = True
+    model: str = "facebook/sam-vit-base"
+    picture_size: int = bounded(224, 16, 1024)
+    grid: int = bounded(7, 1, 64)
+    batch_size: int = bounded(8, 1)
+
+
+@dataclass
+class PartsSettings:
+    """The pretrained parts, and the fresh Q-Former's size, for a model that is assembled rather than loaded."""
+
+    vit: str = "facebook/dinov2-small"
+    picture_size: int = bounded(224, 14, 1024)
+    t5: str = "google/flan-t5-small"
+    queries: int = bounded(8, 1)
+    qformer_layers: int = bounded(2, 1)
+    qformer_heads: int = bounded(4, 1)
+    qformer_width: int = bounded(256, 1)
+
+
+@dataclass
+class LoraSettings:
+    rank: int = bounded(16, 1)
+    alpha: int = bounded(32, 1)
+    dropout: float = bounded(0.05, 0, 0.99)
+    targets: list[str] = field(default_factory=lambda: ["q", "v"])
+
+
+@dataclass
+class RoutedSettings:
+    kind: Literal["routed"] = "routed"
+    instructblip: str | None = None
+    parts: PartsSettings = field(default_factory=PartsSettings)
+    lora: LoraSettings = field(default_factory=LoraSettings)
+    routing: Routing = "zero-shot"
+    value_rule: Literal["rank", "nearest"] = "rank"
+    generate_values: bool = True
+    value_tokens: int = bounded(24, 1, 1024)
+    prompt_tokens: int = bounded(512, 1, 4096)
+    batch_size: int = bounded(16, 1)
+
+
+@dataclass
+class TrainSettings:
+    epochs: int = bounded(3, 1)
+    batch_size: int = bounded(16, 1)
+    global_batch_size: int | None = bounded(None, 1)
+    rate: float = bounded(5e-4, 0)
+    lora_rate: float = bounded(5e-4, 0)
+    warmup: float = bounded(0.1, 0, 1)
+    weight_decay: float = bounded(0.01, 0)
+    dropout: bool = False
+    save_every: int = bounded(200, 1)
+
+
+@dataclass
+class Settings:
+    seed: int = bounded(0, 0, 2**31)
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    shuffle_control: bool = False
+    data: DataSettings = field(default_factory=DataSettings)
+    cache: CacheSettings = field(default_factory=CacheSettings)
+    captions: CaptionSettings = field(default_factory=CaptionSettings)
+    sam: SamSettings = field(default_factory=SamSettings)
+    solver: RoutedSettings = field(default_factory=RoutedSettings)
+    train: TrainSettings = field(default_factory=TrainSettings)

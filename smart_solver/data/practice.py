@@ -1,0 +1,87 @@
+"""Seeded practice puzzles, written in the release's layout. Only the picture tells the answer."""
+
+import csv
+import io
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont
+
+from smart_solver.data.smart101 import DATA_FOLDER, SKILLS_FILE
+from smart_solver.files import write_whole
+from smart_solver.puzzle import LETTERS, Skill
+
+SIZE = 224
+FONT = ImageFont.load_default(18)
+
+
+@dataclass(frozen=True)
+class Drawn:
+    question: str
+    options: tuple[str, ...]
+    answer: int
+
+
+def ball_in_a_box(draw: ImageDraw.ImageDraw, rng: random.Random) -> Drawn:
+    """Five lettered boxes, one with a ball in it."""
+    answer = rng.randrange(5)
+    for box, (left, top) in enumerate(((6, 6), (152, 6), (79, 79), (6, 152), (152, 152))):
+        draw.rectangle((left, top, left + 66, top + 66), outline="black", width=2)
+        draw.text((left + 5, top + 2), LETTERS[box], fill="black", font=FONT)
+        if box == answer:
+            centre = (left + 39 + rng.randint(-4, 4), top + 41 + rng.randint(-4, 4))
+            draw.circle(centre, rng.randint(15, 19), fill=_colour(rng), outline="black")
+    question = rng.choice(("Which box holds the ball?", "In which box is the ball?", "Where is the ball?"))
+    return Drawn(question, LETTERS[:5], answer)
+
+
+def ribbon_on_a_ruler(draw: ImageDraw.ImageDraw, rng: random.Random) -> Drawn:
+    """A ribbon that starts at a ruler's zero."""
+    left, unit, ruler_top = 16, 32, rng.randint(124, 140)
+    draw.rectangle((4, ruler_top, 220, ruler_top + 44), outline="black", width=2)
+    for mark in range(7):
+        draw.line((left + mark * unit, ruler_top, left + mark * unit, ruler_top + 14), fill="black", width=2)
+        draw.text((left + mark * unit, ruler_top + 28), str(mark), fill="black", font=FONT, anchor="mm")
+    lengths = rng.sample(range(1, 7), 5)
+    answer = rng.randrange(5)
+    ribbon = (left, ruler_top - rng.randint(44, 60), left + lengths[answer] * unit, ruler_top - 6)
+    draw.rectangle(ribbon, fill=_colour(rng), outline="black")
+    question = rng.choice(("How many centimetres long is the ribbon?", "What is the ribbon's length in centimetres?"))
+    return Drawn(question, tuple(map(str, lengths)), answer)
+
+
+# Numbered clear of SMART-101's roots, so that no split scheme or score mistakes one for the other.
+FAMILIES: dict[int, tuple[Skill, Callable[[ImageDraw.ImageDraw, random.Random], Drawn]]] = {
+    201: (Skill.SPATIAL, ball_in_a_box),
+    202: (Skill.MEASURE, ribbon_on_a_ruler),
+}
+
+
+def write_practice(folder: Path, instances: int, seed: int) -> None:
+    """Write `instances` puzzles of each family, unless `folder` already has them."""
+    if (folder / SKILLS_FILE).exists():
+        return
+    for root, (_, family) in FAMILIES.items():
+        root_folder = folder / DATA_FOLDER / str(root)
+        (root_folder / "img").mkdir(parents=True, exist_ok=True)
+        rows = [["id", "Question", "image", *LETTERS[:5], "Answer", "Note"]]
+        for number in range(1, instances + 1):
+            picture, name = Image.new("RGB", (SIZE, SIZE), "white"), f"puzzle_{root}_{number}.png"
+            drawn = family(ImageDraw.Draw(picture), random.Random(f"{seed}/{root}/{number}"))
+            picture.save(root_folder / "img" / name)
+            rows.append([str(number), drawn.question, name, *drawn.options, LETTERS[drawn.answer], ""])
+        _write_csv(root_folder / f"puzzle_{root}.csv", rows)
+    # Written last: it marks the folder as complete.
+    _write_csv(folder / SKILLS_FILE, [["puzzle_id", "type"], *([str(root), s] for root, (s, _) in FAMILIES.items())])
+
+
+def _colour(rng: random.Random) -> str:
+    return f"hsl({rng.randrange(360)}, {rng.randint(60, 100)}%, {rng.randint(35, 55)}%)"
+
+
+def _write_csv(path: Path, rows: list[list[str]]) -> None:
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    write_whole(path, text.getvalue())

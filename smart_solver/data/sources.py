@@ -1,0 +1,43 @@
+"""Any supported path to puzzles."""
+
+from pathlib import Path
+
+from smart_solver.config import DataSettings
+from smart_solver.data import smart101
+from smart_solver.data.challenge import read_challenge
+from smart_solver.data.puzzle_csv import read_puzzle_csv
+from smart_solver.data.splits import SplitName, split
+from smart_solver.errors import InputError
+from smart_solver.puzzle import Puzzle
+
+EXPECTED = "a SMART-101 folder, a challenge JSON file or a CSV file"
+
+
+def read_puzzles(path: str | Path) -> list[Puzzle]:
+    """Every puzzle under `path`, in file order. No picture is opened."""
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder")
+    if path.is_dir():
+        if roots := smart101.find_roots(path):
+            return smart101.read_release(roots)
+        if len(files := sorted(path.glob("VLAR-*.json"))) == 1:
+            return read_challenge(files[0])
+        raise InputError(f"{path}: holds neither SMART-101's numbered folders nor one VLAR-*.json; give {EXPECTED}")
+    if path.suffix.lower() == ".json":
+        return read_challenge(path)
+    if path.suffix.lower() not in (".csv", ".tsv", ".txt"):
+        raise InputError(f"{path}: expected {EXPECTED}")
+    return smart101.read_root_file(path) if smart101.is_root_file(path) else read_puzzle_csv(path)
+
+
+def read_split(path: str | Path, name: SplitName | None, data: DataSettings, seed: int = 0) -> list[Puzzle]:
+    """One split of the puzzles. With no name: all of a single file, and the test split of a folder."""
+    puzzles = read_puzzles(path)
+    if name == "all" or (name is None and data.scheme == "puzzle" and Path(path).expanduser().is_file()):
+        return puzzles
+    name = name or "test"
+    chosen: list[Puzzle] = getattr(split(puzzles, data, seed), name)
+    if not chosen:
+        raise InputError(f"{path}: the {data.scheme} scheme leaves no {name} puzzles; see --scheme and --split")
+    return chosen

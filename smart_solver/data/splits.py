@@ -1,0 +1,77 @@
+"""SMART-101's split schemes. Cuts are by row position, never by id."""
+
+import random
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from smart_solver.config import DataSettings
+from smart_solver.errors import InputError
+from smart_solver.puzzle import Puzzle
+
+TEST_ROOTS = frozenset(map(str, (61, 62, 65, 66, 67, *range(69, 78), *range(94, 100), 101)))
+VAL_ROOTS = frozenset(map(str, (7, 43, 64)))
+TRAIN_ROWS, VAL_ROWS, TEST_ROWS = 1600, 100, 300
+
+SplitName = Literal["train", "val", "test", "all"]
+
+
+class Splits(NamedTuple):
+    train: list[Puzzle]
+    val: list[Puzzle]
+    test: list[Puzzle]
+
+
+def split(puzzles: Iterable[Puzzle], data: DataSettings, seed: int = 0) -> Splits:
+    splits = Splits([], [], [])
+    for root, rows in by_root(puzzles).items():
+        for whole, part in zip(splits, _split_root(root, rows, data, seed), strict=True):
+            whole += part[: data.per_root]
+    return splits
+
+
+def by_root(puzzles: Iterable[Puzzle]) -> dict[str | None, list[Puzzle]]:
+    """The puzzles of each root, in order. Those that have no root come together under None."""
+    roots = defaultdict(list)
+    for puzzle in puzzles:
+        roots[None if puzzle.group == puzzle.id else puzzle.group].append(puzzle)
+    return roots
+
+
+def _split_root(root: str | None, rows: list[Puzzle], data: DataSettings, seed: int) -> Splits:
+    if data.scheme == "all":
+        return Splits(rows, [], [])
+    if data.scheme == "instance":
+        train_end, val_end = len(rows) * 80 // 100, len(rows) * 85 // 100
+        return Splits(rows[:train_end], rows[train_end:val_end], rows[val_end:])
+    if data.scheme == "answer":
+        return _hold_out_median_answer(rows)
+    if root is None:  # Puzzles from outside SMART-101 are as unseen as its test roots.
+        return Splits([], [], rows)
+    if root in TEST_ROOTS:
+        shots = _draw_shots(root, rows, data.shots, seed) if data.scheme == "few-shot" else []
+        return Splits(shots, [], rows[-TEST_ROWS:])
+    if root in VAL_ROOTS:
+        return Splits([], rows[: TRAIN_ROWS + VAL_ROWS][-VAL_ROWS:], [])
+    return Splits(rows[:TRAIN_ROWS], [], [])
+
+
+def _draw_shots(root: str, rows: list[Puzzle], shots: int, seed: int) -> list[Puzzle]:
+    pool = rows[:-TEST_ROWS][:TRAIN_ROWS]
+    if len(pool) < shots:
+        raise InputError(f"few-shot: root {root} has {len(pool)} rows before its test rows, and data.shots is {shots}")
+    return random.Random(f"{seed}/{root}").sample(pool, shots)
+
+
+def _hold_out_median_answer(rows: list[Puzzle]) -> Splits:
+    texts = [row.answer_text for row in rows if row.answer_text is not None]
+    if len(texts) < len(rows):
+        raise InputError("the `answer` scheme needs every puzzle's answer")
+    # Whole numbers sort by value; anything else sorts after them, as text.
+    values = [(0, int(text), "") if text.isdecimal() else (1, 0, text) for text in texts]
+    median = statistics.median_low(values)
+    rest = [row for row, value in zip(rows, values, strict=True) if value != median]
+    train_end = len(rest) - len(rest) * 5 // 100
+    test = [row for row, value in zip(rows, values, strict=True) if value == median]
+    return Splits(rest[:train_end], rest[train_end:], test)

@@ -1,0 +1,116 @@
+"""Settings from a preset or a YAML file, with `key=value` overrides."""
+
+import difflib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import Field, fields, is_dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
+
+from smart_solver.config import Settings
+from smart_solver.errors import InputError
+from smart_solver.files import read_text
+
+_PACKAGE = Path(__file__).parent
+# A wheel carries the presets inside the package; a checkout keeps them beside it.
+PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def load_settings(config: str | Path, overrides: Sequence[str] = ()) -> Settings:
+    """`config` is a preset's name or a YAML file, which may name a `preset` to start from."""
+    layers = [*_file_layers(config), *(_override_layer(override) for override in overrides)]
+    merged = OmegaConf.structured(Settings)
+    try:
+        for place, layer in layers:
+            merged = _merge(merged, layer, place)
+        settings = cast(Settings, OmegaConf.to_object(merged))
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key}: {_first_line(error)}") from error
+    if problems := [*_out_of_range(settings), *_contradictions(settings)]:
+        raise InputError(*problems)
+    return settings
+
+
+def flatten(settings: Settings) -> dict[str, Any]:
+    """Every setting by its dotted name."""
+    return {name: value for name, value, _ in _walk(settings)}
+
+
+def _file_layers(config: str | Path) -> list[tuple[str, DictConfig]]:
+    names = sorted(path.stem for path in PRESETS.glob("*.yaml"))
+    path = PRESETS / f"{config}.yaml" if config in names else Path(config)
+    if not path.is_file():
+        raise InputError(f"{config}: neither a preset ({', '.join(names)}) nor a YAML file")
+    try:
+        layer = OmegaConf.create(read_text(path))
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        raise InputError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(layer, DictConfig):
+        raise InputError(f"{path}: expected `name: value` lines")
+    base = layer.pop("preset", None)
+    if base is not None and base not in names:
+        raise InputError(f"{path}: no preset is called {base!r}; choose from {', '.join(names)}")
+    return [*(_file_layers(base) if base else []), (str(path), layer)]
+
+
+def _override_layer(override: str) -> tuple[str, DictConfig]:
+    if "=" not in override:
+        raise InputError(f"{override!r}: a setting is written key=value, as in train.epochs=3")
+    try:
+        return override, OmegaConf.from_dotlist([override])
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        raise InputError(f"{override}: cannot read the value; quote it, as in key='\"text\"'") from error
+
+
+def _merge(settings: DictConfig, layer: DictConfig, place: str) -> DictConfig:
+    if str(layer.get("precision")).lower() in ("fp16", "float16", "16", "16-mixed", "half"):
+        raise InputError(f"{place}: fp16 is refused because Flan-T5 overflows in it; use bf16 or fp32")
+    try:
+        return cast(DictConfig, OmegaConf.merge(settings, layer))
+    except ConfigKeyError as error:
+        close = difflib.get_close_matches(str(error.full_key), flatten(Settings()), n=1)
+        hint = f"; did you mean {close[0]}?" if close else ""
+        raise InputError(f"{place}: there is no setting {error.full_key}{hint}") from error
+    except (OmegaConfBaseException, TypeError) as error:
+        name = getattr(error, "full_key", None)
+        raise InputError(f"{place}: {f'{name}: ' if name else ''}{_first_line(error)}") from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
+
+
+def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]]]:
+    for entry in fields(section):
+        value = getattr(section, entry.name)
+        if is_dataclass(value):
+            yield from _walk(value, f"{prefix}{entry.name}.")
+        else:
+            yield prefix + entry.name, value, entry
+
+
+def _out_of_range(settings: Settings) -> Iterator[str]:
+    for name, value, entry in _walk(settings):
+        if value is not None and "limits" in entry.metadata:
+            least, most = entry.metadata["limits"]
+            if not (least <= value <= most and math.isfinite(value)):
+                limits = f"at least {least}" if math.isinf(most) else f"from {least} to {most}"
+                yield f"{name}={value}: must be {limits}"
+
+
+def _contradictions(settings: Settings) -> Iterator[str]:
+    solver, train, sam = settings.solver, settings.train, settings.sam
+    if train.global_batch_size and train.global_batch_size % train.batch_size:
+        yield f"train.global_batch_size={train.global_batch_size}: must be a multiple of train.batch_size"
+    if solver.value_rule == "nearest" and not solver.generate_values:
+        yield "solver.value_rule=nearest needs solver.generate_values=true"
+    if solver.parts.qformer_width % solver.parts.qformer_heads:
+        yield "solver.parts.qformer_width must be a multiple of solver.parts.qformer_heads"
+    if not solver.lora.targets:
+        yield "solver.lora.targets: name at least one of T5's linear layers, such as [q,v]"
+    if sam.picture_size % 16 or sam.grid > sam.picture_size // 16:
+        yield "sam.picture_size must be a multiple of 16, and at least 16 times sam.grid"

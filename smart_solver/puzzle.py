@@ -1,0 +1,62 @@
+"""The shapes that every stage shares."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, Literal
+
+LETTERS = tuple("ABCDEFGHI")
+
+Expert = Literal["key", "value"]
+"""The key model answers with an option's letter, the value model with its text."""
+
+
+class Skill(StrEnum):
+    """SMART-101's eight documented skills, and `order`, which its labels also use."""
+
+    COUNTING = "counting"
+    LOGIC = "logic"
+    SPATIAL = "spatial"
+    PATH = "path"
+    PATTERN = "pattern"
+    MATH = "math"
+    MEASURE = "measure"
+    ALGEBRA = "algebra"
+    ORDER = "order"
+
+    @property
+    def expert(self) -> Expert:
+        return "value" if self in (Skill.MATH, Skill.MEASURE, Skill.ALGEBRA) else "key"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Puzzle:
+    """One question. `group` is its root puzzle, or its own id if it has none; `answer` indexes `options`."""
+
+    source: str
+    id: str
+    group: str
+    question: str
+    options: tuple[str, ...]
+    picture: Path | None = None
+    text_only: bool = False
+    context: str = ""
+    answer: int | None = None
+    answer_text: str | None = None
+    skill: Skill | None = None
+    weight: float = 1.0
+    rationale: str = ""
+    tags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Prediction:
+    """A solver's answer. `choice` indexes the options, and `trace` says how it was reached."""
+
+    source: str | None
+    id: str
+    choice: int | None
+    probabilities: tuple[float, ...] = ()
+    generated: str | None = None
+    trace: Mapping[str, Any] = field(default_factory=dict)

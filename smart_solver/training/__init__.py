@@ -1,0 +1,1 @@
+"""Training the key and value models with Lightning."""
