@@ -6,6 +6,9 @@ from typing import Any, Literal
 Scheme = Literal["puzzle", "instance", "few-shot", "answer", "all"]
 Routing = Literal["zero-shot", "key", "value", "true-skill"]
 
+KEY_VARIABLE = "SMART_SOLVER_API_KEY"
+"""Not OPENAI_API_KEY, which would hand a user's OpenAI key to whichever server a run's settings name."""
+
 
 def bounded(default: float | None, least: float, most: float = float("inf")) -> Any:
     """A number that `presets.load_settings` holds within these limits."""
@@ -29,6 +32,14 @@ class CacheSettings:
 
 
 @dataclass
+class ServerSettings:
+    url: str | None = None
+    concurrency: int = bounded(32, 1, 1000)
+    timeout: float = bounded(300.0, 0.01)
+    retries: int = bounded(5, 0, 100)
+
+
+@dataclass
 class CaptionSettings:
     enabled: bool = True
     limit: int | None = bounded(None, 1)
@@ -39,6 +50,7 @@ class CaptionSettings:
     pairs_tokens: int = bounded(96, 1, 8192)
     caption_tokens: int = bounded(96, 1, 8192)
     batch_size: int = bounded(32, 1)
+    server: ServerSettings = field(default_factory=ServerSettings)
 
 
 @dataclass
@@ -78,6 +90,7 @@ class RoutedSettings:
     parts: PartsSettings = field(default_factory=PartsSettings)
     lora: LoraSettings = field(default_factory=LoraSettings)
     routing: Routing = "zero-shot"
+    calibrate_router: bool = True
     value_rule: Literal["rank", "nearest"] = "rank"
     generate_values: bool = True
     value_tokens: int = bounded(24, 1, 1024)

@@ -7,6 +7,7 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 
 from smart_solver.cache import Store, digest
+from smart_solver.config import Settings
 from smart_solver.errors import InputError
 from smart_solver.picture_index import file_digest, file_stamp
 
@@ -21,6 +22,19 @@ def pin(model: str) -> str:
     except (EntryNotFoundError, HfHubHTTPError, HFValidationError, OSError) as error:
         raise InputError(f"{model}: not a folder, and the hub did not serve it ({_reason(error)})") from error
     return f"{name}@{Path(config).parent.name}"
+
+
+def pin_models(settings: Settings) -> None:
+    """Pins, in place, each model that the settings use."""
+    solver, captions, sam = settings.solver, settings.captions, settings.sam
+    if solver.instructblip:
+        solver.instructblip = pin(solver.instructblip)
+    else:
+        solver.parts.vit, solver.parts.t5 = pin(solver.parts.vit), pin(solver.parts.t5)
+    if captions.enabled and not captions.server.url:
+        captions.model = pin(captions.model)
+    if sam.enabled:
+        sam.model = pin(sam.model)
 
 
 def fingerprint(model: str, cache_dir: str | Path) -> str:

@@ -17,13 +17,18 @@ def chunks(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int = THREADS) -> Iterator[Result]:
-    """`map`, in order, running at most `threads` items ahead of the consumer so that memory stays flat."""
-    with ThreadPoolExecutor(threads) as pool:
-        pending: deque[Future[Result]] = deque()
+def ahead(
+    work: Callable[[Item], Result], items: Iterable[Item], threads: int = THREADS, depth: int | None = None
+) -> Iterator[Result]:
+    """`map`, in order, at most `depth` items (by default one a thread) ahead of the consumer, so memory stays flat."""
+    pool = ThreadPoolExecutor(threads)
+    pending: deque[Future[Result]] = deque()
+    try:
         for item in items:
             pending.append(pool.submit(work, item))
-            if len(pending) > threads:
+            if len(pending) > (depth or threads):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -2,8 +2,9 @@
 
 import difflib
 import math
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import Field, fields, is_dataclass
+from dataclasses import Field, asdict, fields, is_dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,7 +12,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 
-from smart_solver.config import Settings
+from smart_solver.config import KEY_VARIABLE, Settings
 from smart_solver.errors import InputError
 from smart_solver.files import read_text
 
@@ -33,6 +34,19 @@ def load_settings(config: str | Path, overrides: Sequence[str] = ()) -> Settings
     if problems := [*_out_of_range(settings), *_contradictions(settings)]:
         raise InputError(*problems)
     return settings
+
+
+def to_yaml(settings: Settings) -> str:
+    """A file that `load_settings` reads back as the same settings."""
+    escaped = _escape(asdict(settings))
+    return yaml.safe_dump(escaped, sort_keys=False, allow_unicode=True, width=1000)
+
+
+def _escape(value: Any) -> Any:
+    """OmegaConf would take `${` in a prompt for a reference."""
+    if isinstance(value, dict):
+        return {name: _escape(inner) for name, inner in value.items()}
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def flatten(settings: Settings) -> dict[str, Any]:
@@ -112,5 +126,8 @@ def _contradictions(settings: Settings) -> Iterator[str]:
         yield "solver.parts.qformer_width must be a multiple of solver.parts.qformer_heads"
     if not solver.lora.targets:
         yield "solver.lora.targets: name at least one of T5's linear layers, such as [q,v]"
+    # The address is saved with the run, so it may hold no password or query. It is not echoed, for the same reason.
+    if (url := settings.captions.server.url) is not None and not re.fullmatch(r"https?://[^\s@?#]+", url):
+        yield f"captions.server.url: expected http(s)://HOST:PORT/v1; a key goes in the variable {KEY_VARIABLE}"
     if sam.picture_size % 16 or sam.grid > sam.picture_size // 16:
         yield "sam.picture_size must be a multiple of 16, and at least 16 times sam.grid"

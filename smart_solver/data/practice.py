@@ -13,6 +13,8 @@ from smart_solver.data.smart101 import DATA_FOLDER, SKILLS_FILE
 from smart_solver.files import write_whole
 from smart_solver.puzzle import LETTERS, Skill
 
+VERSION = 1
+"""Part of the folder's name: raise it when the puzzles change."""
 SIZE = 224
 FONT = ImageFont.load_default(18)
 
@@ -57,6 +59,12 @@ FAMILIES: dict[int, tuple[Skill, Callable[[ImageDraw.ImageDraw, random.Random], 
     201: (Skill.SPATIAL, ball_in_a_box),
     202: (Skill.MEASURE, ribbon_on_a_ruler),
 }
+
+
+def practice_folder(cache_dir: Path, instances: int, seed: int) -> Path:
+    folder = cache_dir / "practice" / f"v{VERSION}-{instances}-seed-{seed}"
+    write_practice(folder, instances, seed)
+    return folder
 
 
 def write_practice(folder: Path, instances: int, seed: int) -> None:

@@ -20,7 +20,9 @@ def read_puzzle_csv(path: Path, root: Root | None = None) -> list[Puzzle]:
 def _record(columns: list[str], cells: list[str], root: Root | None) -> Record | str:
     # The release has rows that run past the header, with the named cells in place.
     if len(cells) > len(columns) and not root and not _only_the_note_overflows(columns, cells):
-        return f"{len(cells)} cells under {len(columns)} columns; put quotation marks around text that holds a separator"
+        return (
+            f"{len(cells)} cells under {len(columns)} columns; put quotation marks around text that holds a separator"
+        )
     if missing := [name for name in columns[len(cells) :] if name not in ("", "note")]:
         return f"the row ends before the column {missing[0]!r}"
     return dict(zip(columns, cells, strict=False))

@@ -1,5 +1,6 @@
 """The two files of answers: predictions as JSON lines, and the challenge's submission."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ from typing import Any
 from smart_solver.data.challenge import parse_items
 from smart_solver.data.records import Record, parse_letter
 from smart_solver.errors import InputError
-from smart_solver.files import read_text, write_whole
+from smart_solver.files import read_text, require_writable, write_whole
 from smart_solver.puzzle import LETTERS, Prediction
 
 
@@ -21,6 +22,17 @@ def write_predictions(path: Path, predictions: Iterable[Prediction]) -> None:
 def write_submission(path: Path, predictions: Iterable[Prediction]) -> None:
     items = [{"Id": p.id, "Answer": "" if p.choice is None else LETTERS[p.choice]} for p in predictions]
     write_whole(path, json.dumps({"VLAR": items}, indent=2) + "\n")
+
+
+def require_replaceable(path: Path) -> None:
+    """An output may replace earlier answers, but never puzzles or anything else that a slip of the hand names."""
+    require_writable(path)
+    if not path.exists() or not path.stat().st_size:
+        return
+    with contextlib.suppress(InputError):
+        if read_answers(path) and not re.search(r'(?<!\\)"question"\s*:', read_text(path), re.IGNORECASE):
+            return
+    raise InputError(f"{path}: exists and is not a file of answers, so it is left alone; choose another --out")
 
 
 def read_answers(path: Path) -> list[Prediction]:

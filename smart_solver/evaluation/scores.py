@@ -32,6 +32,15 @@ class Score(Figures):
     by_root: dict[str, Figures]
 
 
+@dataclass(frozen=True)
+class Control:
+    """One model on the puzzles of its own skills, with their own pictures and with each other's."""
+
+    puzzles: int
+    accuracy: float | None
+    shuffled_accuracy: float | None
+
+
 def score(puzzles: Sequence[Puzzle], predictions: Iterable[Prediction]) -> Score:
     """A puzzle with no prediction counts as wrong; a prediction with no puzzle is an error."""
     if unlabelled := [puzzle.id for puzzle in puzzles if puzzle.answer is None]:

@@ -1,0 +1,8 @@
+"""The same as `smart-solver caption`."""
+
+import typer
+
+from smart_solver.cli import caption
+
+if __name__ == "__main__":
+    typer.run(caption)

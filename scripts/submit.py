@@ -1,0 +1,8 @@
+"""The same as `smart-solver submit`."""
+
+import typer
+
+from smart_solver.cli import submit
+
+if __name__ == "__main__":
+    typer.run(submit)

@@ -1,0 +1,8 @@
+"""The same as `smart-solver train`."""
+
+import typer
+
+from smart_solver.cli import train
+
+if __name__ == "__main__":
+    typer.run(train)

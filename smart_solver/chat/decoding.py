@@ -1,0 +1,95 @@
+"""Greedy decoding of a whole conversation on one attention cache.
+
+Every row of a batch gains one token a step. A row whose reply ends is fed the next question, token by token, while the
+others are still writing. So the picture is encoded once, no row waits for another, and the cache has no holes to mask.
+"""
+
+from collections import deque
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, GenerationConfig, LogitsProcessorList
+
+DROP_SHARE = 8
+"""Dropping rows copies the cache, so it waits until one row in this many has finished."""
+
+
+class Row:
+    """One conversation. `bridges` holds the tokens between each reply and the next, `limits` each reply's most."""
+
+    def __init__(self, bridges: Sequence[Sequence[int]], limits: Sequence[int], stops: Collection[int]) -> None:
+        self._bridges, self._limits, self._stops = bridges, limits, stops
+        self._forced: deque[int] = deque()
+        self._writing: list[int] = []
+        self.replies: list[tuple[list[int], bool]] = []
+        """The tokens of each finished reply, and whether the limit cut it."""
+
+    @property
+    def done(self) -> bool:
+        return len(self.replies) == len(self._limits)
+
+    def advance(self, best: int) -> int:
+        """The row's next token, given the model's choice."""
+        if self._forced:
+            return self._forced.popleft()
+        if self.done:
+            return best
+        if best in self._stops:
+            self._end_reply(cut=False)
+            return self._forced.popleft() if self._forced else best
+        self._writing.append(best)
+        if len(self._writing) == self._limits[len(self.replies)]:
+            self._end_reply(cut=True)
+        return best
+
+    def _end_reply(self, cut: bool) -> None:
+        self.replies.append((self._writing, cut))
+        self._writing = []
+        if not self.done:
+            self._forced.extend(self._bridges[len(self.replies) - 1])
+
+
+def decode_rows(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: LogitsProcessorList,
+    stopping_criteria: Any,
+    generation_config: GenerationConfig,
+    rows: Sequence[Row],
+    **state: Any,
+) -> Tensor:
+    """A `custom_generate` loop that fills `rows`. `input_ids` is [batch, tokens], padded on the left."""
+    inputs = model.prepare_inputs_for_generation(input_ids, is_first_iteration=True, **state)
+    input_ids = _without_padding(input_ids, state.get("attention_mask"))
+    while True:
+        outputs = model(**inputs, return_dict=True)
+        state = model._update_model_kwargs_for_generation(outputs, state)
+        best = logits_processor(input_ids, outputs.logits[:, -1].float()).argmax(-1).tolist()
+        tokens = [row.advance(token) for row, token in zip(rows, best, strict=True)]
+        input_ids = torch.cat([input_ids, input_ids.new_tensor(tokens)[:, None]], dim=1)
+        live = [index for index, row in enumerate(rows) if not row.done]
+        if not live:
+            return input_ids
+        if (len(rows) - len(live)) * DROP_SHARE >= len(rows):
+            kept = input_ids.new_tensor(live)
+            rows, input_ids = [rows[index] for index in live], input_ids[kept]
+            state = {name: _keep_rows(name, value, kept) for name, value in state.items()}
+        inputs = model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **state)
+
+
+def _without_padding(input_ids: Tensor, mask: Tensor | None) -> Tensor:
+    """Repeats each row's first token over its padding, which a repetition penalty would otherwise count as said."""
+    if mask is None:
+        return input_ids
+    return torch.where(mask.bool(), input_ids, input_ids.gather(1, mask.argmax(1, keepdim=True)))
+
+
+def _keep_rows(name: str, value: Any, kept: Tensor) -> Any:
+    if isinstance(value, Cache):
+        value.reorder_cache(kept)  # type: ignore[arg-type]
+    elif isinstance(value, Tensor) and name.endswith(("_mask", "_ids")) and not name.startswith(("pixel", "image")):
+        batch = value.ndim - 2 if name == "position_ids" else 0  # Qwen's are [axes, batch, tokens].
+        return value if value.shape[batch] == 1 else value.index_select(batch, kept)
+    return value

@@ -1,0 +1,170 @@
+"""The command line: arguments in, one stage called, its result printed."""
+
+import json
+import logging
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from smart_solver import display, pipeline
+from smart_solver.config import Scheme
+from smart_solver.data.splits import SplitName
+from smart_solver.errors import InputError, StageError
+from smart_solver.presets import load_settings
+from smart_solver.progress import BarSafeHandler
+
+app = typer.Typer(
+    help="Solves SMART-101 picture puzzles. Try `smart-solver run demo`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+PATH_HELP = "A SMART-101 folder, a challenge JSON file, or a CSV file."
+Config = Annotated[str, Argument(help="A preset (demo, small, paper) or a YAML file.")]
+Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, as in data.path=PATH.")]
+RunFolder = Annotated[Path, Argument(help="A trained run's folder.")]
+NewRun = Annotated[Path | None, Option(help="The run's folder.", show_default="checkpoints/CONFIG")]
+Data = Annotated[Path, Option(help=PATH_HELP)]
+Out = Annotated[Path, Option(help="The file to write.")]
+Split = Annotated[SplitName | None, Option(help="Which puzzles.", show_default="test, or all of a single file")]
+SchemeOption = Annotated[Scheme, Option(help="How the puzzles are split.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@contextmanager
+def _stage(every_problem: bool = False) -> Iterator[None]:
+    """Sends progress to standard error, and turns what a user can act on into a message and an exit code."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    log, handler = logging.getLogger("smart_solver"), BarSafeHandler()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        yield
+    except InputError as error:
+        display.show_problems(error.problems, every_problem)
+        raise typer.Exit(2) from None
+    except BrokenPipeError:
+        raise  # Typer ends quietly, as `| head` expects.
+    except (StageError, OSError) as error:
+        display.show_problems([str(error)], every=True)
+        raise typer.Exit(1) from None
+    finally:
+        log.removeHandler(handler)
+
+
+@app.command()
+@_stage()
+def run(config: Config, overrides: Overrides = None, out: NewRun = None) -> None:
+    """Run every stage in order, skipping what is already done."""
+    display.show_outcome(pipeline.run(load_settings(config, overrides or ()), out or _default_run(config)))
+
+
+@app.command()
+@_stage()
+def caption(
+    config: Config,
+    overrides: Overrides = None,
+    only: Annotated[Literal["captions", "sam"] | None, Option(help="Compute just one of the two.")] = None,
+) -> None:
+    """Fill the cache with captions and SAM tokens."""
+    folders = pipeline.caption(load_settings(config, overrides or ()), only)
+    display.say("\n".join(f"Cached in {folder}" for folder in folders) or "The settings leave nothing to compute.")
+
+
+@app.command()
+@_stage()
+def train(config: Config, overrides: Overrides = None, out: NewRun = None) -> None:
+    """Train the key model and the value model."""
+    command = shlex.join(["smart-solver", "caption", config, *(overrides or ())])
+    trained = pipeline.train(load_settings(config, overrides or ()), out or _default_run(config), command)
+    display.say(f"Trained {trained.folder}")
+
+
+@app.command()
+@_stage()
+def predict(
+    run: RunFolder,
+    data: Data,
+    out: Out,
+    overrides: Overrides = None,
+    split: Split = None,
+    scheme: Annotated[
+        Scheme | None, Option(help="How the puzzles are split.", show_default="the run's on its own data, else puzzle")
+    ] = None,
+) -> None:
+    """Write a run's predictions as JSON lines."""
+    display.say(f"Wrote {len(pipeline.predict(run, data, out, split, scheme, overrides or ())):,} predictions to {out}")
+
+
+@app.command()
+@_stage()
+def submit(run: RunFolder, data: Data, out: Out, overrides: Overrides = None) -> None:
+    """Write the challenge's answer file."""
+    display.say(f"Wrote {len(pipeline.submit(run, data, out, overrides or ())):,} answers to {out}")
+
+
+@app.command()
+@_stage()
+def solve(
+    run: RunFolder,
+    picture: Annotated[Path, Argument(help="The puzzle's picture.")],
+    question: Annotated[str, Option(help="The puzzle's question.")],
+    option: Annotated[list[str], Option(help="One option. Give 2 to 9, in order.")],
+    overrides: Overrides = None,
+) -> None:
+    """Answer one puzzle, and show why."""
+    display.show_solution(pipeline.solve(run, picture, question, option, overrides or ()), option)
+
+
+@app.command()
+@_stage()
+def score(
+    answers: Annotated[Path, Argument(help="Predictions, or a submission file.")],
+    data: Data,
+    split: Split = None,
+    scheme: SchemeOption = "puzzle",
+    as_json: AsJson = False,
+) -> None:
+    """Score predictions or a submission file."""
+    result = pipeline.score(answers, data, split, scheme)
+    if as_json:
+        print(json.dumps(asdict(result), indent=2))
+    else:
+        display.show_score(result)
+
+
+@app.command()
+@_stage(every_problem=True)
+def check(
+    path: Annotated[Path, Argument(help=PATH_HELP)],
+    scheme: SchemeOption = "puzzle",
+    skip_pictures: Annotated[bool, Option("--skip-pictures", help="Do not open the pictures.")] = False,
+    as_json: AsJson = False,
+    as_list: Annotated[bool, Option("--list", help="Print a line of JSON for each puzzle.")] = False,
+) -> None:
+    """Read the data and name every problem."""
+    if as_json and as_list:
+        raise InputError("choose --json or --list, not both")
+    puzzles, splits = pipeline.check(path, scheme, pictures=not skip_pictures)
+    counts = {"puzzles": len(puzzles)} | {name: len(part) for name, part in splits._asdict().items()}
+    if as_list:
+        shown = ("id", "question", "options", "answer", "skill", "weight")
+        for puzzle in puzzles:
+            print(json.dumps({name: getattr(puzzle, name) for name in shown}))
+    elif as_json:
+        print(json.dumps(counts))
+    else:
+        display.say(f"{len(puzzles):,} puzzles, no problems{' (pictures not opened)' if skip_pictures else ''}.")
+        display.say("The {} scheme: {train:,} train, {val:,} validation, {test:,} test.".format(scheme, **counts))
+
+
+def _default_run(config: str) -> Path:
+    return Path("checkpoints") / Path(config).stem

@@ -1,0 +1,104 @@
+"""Results as a person reads them in a terminal."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from smart_solver.evaluation.scores import Control, Figures, Score
+from smart_solver.pipeline import Outcome
+from smart_solver.puzzle import LETTERS, Prediction
+
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+MOST_PROBLEMS = 50
+
+
+def say(text: str, stderr: bool = False) -> None:
+    _console(stderr).print(_plain(text), soft_wrap=True)
+
+
+def show_problems(problems: Sequence[str], every: bool) -> None:
+    shown = problems if every else problems[:MOST_PROBLEMS]
+    say("Error: " + "\n".join(shown), stderr=True)
+    if len(shown) < len(problems):
+        say(f"... and {len(problems) - len(shown):,} more. `smart-solver check` names all in the data.", stderr=True)
+
+
+def show_score(score: Score, roots: bool = True) -> None:
+    groups = {"Skill": score.by_skill, "Root": score.by_root if roots else {}}
+    for title, figures in groups.items():
+        if figures:
+            _show_table(
+                [title, "Puzzles", "O_acc", "S_acc", "WOSA", "Router"], [_row(*item) for item in figures.items()]
+            )
+    say(f"{score.puzzles:,} puzzles, {score.unanswered:,} unanswered (counted as wrong)")
+    say(f"O_acc {_figure(score.accuracy)}   S_acc {_figure(score.s_acc)}")
+    say(f"WOSA {_figure(score.wosa)}   Text-WOSA {_figure(score.text_wosa)}   VL-WOSA {_figure(score.vl_wosa)}")
+    if score.router_accuracy is not None:
+        say(f"Router: right model {_figure(score.router_accuracy)}, right skill {_figure(score.router_skill_accuracy)}")
+
+
+def show_outcome(outcome: Outcome) -> None:
+    run, settings = outcome.run, outcome.settings
+    if outcome.control:
+        _show_control(outcome.control)
+    if outcome.score:
+        say(f"Test score with {settings.solver.routing} routing:")
+        show_score(outcome.score, roots=False)
+    else:
+        say(f"The {settings.data.scheme} scheme leaves no test puzzles, so there is no score.")
+    if settings.captions.enabled and settings.captions.limit:
+        say(f"Only {settings.captions.limit} pictures of each split were captioned (captions.limit).")
+    say(f"\nPuzzles      {settings.data.path}\nCache        {settings.cache.dir}\nRun          {run.folder}")
+    if outcome.score:
+        say(f"Predictions  {run.predictions}\nScore        {run.score}\nSubmission   {run.submission}")
+
+
+def show_solution(prediction: Prediction, options: Sequence[str]) -> None:
+    trace = prediction.trace
+    if "caption" in trace:
+        say(f"Caption{' (stopped at the token limit)' if trace['caption_cut'] else ''}: {trace['caption']}\n")
+    reason = f", because the router took the skill for {trace['routed_skill']}" if "routed_skill" in trace else ""
+    say(f"Model: {trace['route']}{reason}")
+    if prediction.generated is not None:
+        say(f"Generated value: {prediction.generated}")
+    shares = zip(LETTERS, options, prediction.probabilities, strict=False)
+    _show_table(["Option", "Probability"], [[f"{letter}  {text}", f"{share:.1%}"] for letter, text, share in shares])
+    if prediction.choice is not None:
+        rule = "nearest to the value" if trace["rule"] == "nearest" else "the likeliest"
+        say(f"Answer: {LETTERS[prediction.choice]}  {options[prediction.choice]}  ({rule})")
+
+
+def _show_control(control: Mapping[str, Control]) -> None:
+    say("Each model on unseen puzzles of its own skills:")
+    rows = [[name, f"{c.puzzles:,}", _figure(c.accuracy), _figure(c.shuffled_accuracy)] for name, c in control.items()]
+    _show_table(["Model", "Puzzles", "O_acc", "With pictures shuffled"], rows)
+
+
+def _row(name: str, figures: Figures) -> list[str]:
+    shares = (figures.accuracy, figures.s_acc, figures.wosa, figures.router_accuracy)
+    return [name, f"{figures.puzzles:,}", *map(_figure, shares)]
+
+
+def _show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD)
+    for position, title in enumerate(header):
+        table.add_column(title, justify="right" if position else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(_plain, row))
+    _console().print(table)
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"
+
+
+def _console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def _plain(text: str) -> str:
+    """Keeps text from a file or a model from driving the terminal."""
+    return CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text)

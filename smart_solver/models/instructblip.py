@@ -1,0 +1,123 @@
+"""InstructBLIP with SAM tokens. The key and value models share the frozen ViT and T5; each owns the rest."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Self
+
+import torch
+from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutput
+
+from smart_solver.config import LoraSettings
+from smart_solver.errors import InputError
+from smart_solver.models.connector import Connector, Inputs, prefix_mask
+from smart_solver.models.parts import Parts
+from smart_solver.models.ranking import Encoded, Packed, log_likelihoods, packed_logits
+from smart_solver.perception.pixels import normalise
+from smart_solver.puzzle import Expert
+
+
+class FusedInstructBlip(nn.Module):
+    def __init__(self, parts: Parts, experts: Sequence[Expert], lora: LoraSettings, sam_width: int | None) -> None:
+        super().__init__()
+        self.vit = parts.vit.requires_grad_(False)
+        self.connectors = nn.ModuleDict({expert: Connector(parts, sam_width) for expert in experts})
+        self.t5 = _with_lora(parts.t5, experts, lora)
+        self.picture_size = parts.picture_size
+        self._image_processor = parts.image_processor
+        self.expert = experts[0]
+        self.eval()
+
+    def use(self, expert: Expert) -> None:
+        """Switches model. This freezes the other's LoRA, so never call it between a forward and a backward pass."""
+        if expert != self.expert:
+            self.t5.set_adapter(expert)
+            self.expert = expert
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.vit.eval()  # Its tokens are cached, so they must not vary.
+        return self
+
+    @torch.no_grad()
+    def see(self, pixels: Tensor) -> Tensor:
+        """uint8 [batch, size, size, 3] to the ViT's tokens, [batch, tokens, width]."""
+        values = normalise(pixels.to(self.vit.device), self._image_processor).to(self.vit.dtype)
+        tokens: Tensor = self.vit(pixel_values=values).last_hidden_state
+        return tokens
+
+    def encode(self, inputs: Inputs) -> Encoded:
+        with self._autocast():
+            picture = self.connectors[self.expert](inputs)
+            words = self.t5.get_input_embeddings()(inputs.prompt_ids)
+            mask = prefix_mask(picture, inputs.prompt_mask)
+            embeddings = torch.cat([picture.to(words.dtype), words], dim=1)
+            return Encoded(self.t5.get_encoder()(inputs_embeds=embeddings, attention_mask=mask).last_hidden_state, mask)
+
+    def logits(self, encoded: Encoded, answers: Packed) -> Tensor:
+        """[batch, answer tokens, vocabulary]"""
+        with self._autocast():
+            return packed_logits(self.t5, encoded, answers)
+
+    def rank(self, encoded: Encoded, answers: Packed) -> Tensor:
+        """[batch, most answers]: log-likelihoods."""
+        return log_likelihoods(self.logits(encoded, answers), answers)
+
+    def forward(self, inputs: Inputs, targets: Packed) -> Tensor:
+        """[batch]: the mean loss a token of each puzzle's one target, so that every puzzle weighs the same."""
+        return -self.rank(self.encode(inputs), targets)[:, 0] / (targets.owners == 0).sum(1)
+
+    def generate(self, encoded: Encoded, max_tokens: int) -> Tensor:
+        """[batch, tokens]: greedy answers, without the start token."""
+        with self._autocast():
+            tokens: Tensor = self.t5.generate(
+                encoder_outputs=BaseModelOutput(encoded.states),  # type: ignore[arg-type]
+                attention_mask=encoded.mask,
+                max_new_tokens=max_tokens,
+                do_sample=False,
+                num_beams=1,
+            )
+        return tokens[:, 1:]
+
+    def trained(self, expert: Expert) -> dict[str, nn.Parameter]:
+        """All that one model owns. LoRA's names start with `t5.`, the others with `connector.`"""
+        lora = {
+            f"t5.{name.replace(f'.{expert}.', '.')}": tensor
+            for name, tensor in self.t5.get_base_model().named_parameters()
+            if ".lora_" in name and f".{expert}." in name
+        }
+        return dict(self.connectors[expert].named_parameters("connector")) | lora
+
+    @torch.no_grad()
+    def load_trained(self, expert: Expert, weights: Mapping[str, Tensor]) -> None:
+        own = self.trained(expert)
+        for name in sorted(own.keys() | weights.keys()):
+            if name not in own or name not in weights or own[name].shape != weights[name].shape:
+                state = "missing" if name not in weights else "not of this model"
+                raise InputError(f"the {expert} model's weights do not fit its settings: {name} is {state}")
+        for name, tensor in own.items():
+            tensor.copy_(weights[name])
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.vit.device.type, torch.bfloat16, enabled=self.vit.dtype == torch.bfloat16)
+
+
+def _with_lora(t5: Any, experts: Sequence[Expert], lora: LoraSettings) -> Any:
+    # peft is content if any one target matches.
+    linears = [f".{name}" for name, layer in t5.named_modules() if isinstance(layer, nn.Linear) and ".block." in name]
+    for target in lora.targets:
+        if not any(name.endswith(f".{target}") for name in linears):
+            known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linears))
+            raise InputError(f"solver.lora.targets: T5 has no layer called {target!r}; choose from {known}")
+    options: dict[str, Any] = {"r": lora.rank, "lora_alpha": lora.alpha, "lora_dropout": lora.dropout}
+    adapted = get_peft_model(t5, LoraConfig(target_modules=lora.targets, **options), experts[0])
+    for expert in experts[1:]:
+        adapted.add_adapter(expert, LoraConfig(target_modules=lora.targets, **options))  # type: ignore[arg-type]
+    for layer in adapted.modules():
+        if isinstance(layer, LoraLayer):
+            layer.lora_A.float()
+            layer.lora_B.float()
+            layer.cast_input_dtype_enabled = False  # Autocast would only cast the input back.
+    return adapted

@@ -1,0 +1,101 @@
+"""The pieces of an InstructBLIP: loaded whole, or assembled from small pretrained models."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import (
+    AutoConfig,
+    AutoImageProcessor,
+    AutoModel,
+    AutoTokenizer,
+    InstructBlipForConditionalGeneration,
+    InstructBlipProcessor,
+    InstructBlipQFormerConfig,
+    InstructBlipQFormerModel,
+    T5ForConditionalGeneration,
+)
+
+from smart_solver import hub
+from smart_solver.config import PartsSettings, RoutedSettings
+from smart_solver.errors import InputError
+
+
+@dataclass
+class Parts:
+    """`gain` scales the projected queries: a fresh projection's output is far smaller than T5's embeddings."""
+
+    vit: Any
+    image_processor: Any
+    picture_size: int
+    query_tokens: nn.Parameter
+    qformer: Any
+    qformer_tokenizer: Any
+    language_projection: nn.Linear
+    gain: float
+    t5: Any
+    t5_tokenizer: Any
+
+
+def load_parts(solver: RoutedSettings, dtype: torch.dtype) -> Parts:
+    return _load_whole(solver.instructblip, dtype) if solver.instructblip else _assemble(solver.parts, dtype)
+
+
+def _load_whole(name: str, dtype: torch.dtype) -> Parts:
+    config = hub.load(AutoConfig, name)
+    if config.model_type != "instructblip" or config.text_config.model_type != "t5":
+        raise InputError(f"solver.instructblip={name}: expected an InstructBLIP whose language model is a T5")
+    _fuse_activation(config.text_config)
+    processor = hub.load(InstructBlipProcessor, name)
+    whole = hub.load_weights(InstructBlipForConditionalGeneration, name, config=config, dtype=dtype)
+    return Parts(
+        vit=whole.vision_model,
+        image_processor=processor.image_processor,
+        picture_size=config.vision_config.image_size,
+        query_tokens=whole.query_tokens,
+        qformer=whole.qformer,
+        qformer_tokenizer=processor.qformer_tokenizer,
+        language_projection=whole.language_projection,
+        gain=1.0,
+        t5=whole.language_model,
+        t5_tokenizer=processor.tokenizer,
+    )
+
+
+def _assemble(parts: PartsSettings, dtype: torch.dtype) -> Parts:
+    t5_config, vit_config = hub.load(AutoConfig, parts.t5), hub.load(AutoConfig, parts.vit)
+    if t5_config.model_type != "t5":
+        raise InputError(f"solver.parts.t5={parts.t5}: this is a {t5_config.model_type} model, not a T5")
+    if not hasattr(vit_config, "patch_size"):
+        raise InputError(f"solver.parts.vit={parts.vit}: expected a plain vision transformer, such as DINOv2")
+    _fuse_activation(t5_config)
+    t5 = hub.load_weights(T5ForConditionalGeneration, parts.t5, config=t5_config, dtype=dtype)
+    tokenizer = hub.load(AutoTokenizer, parts.t5)
+    qformer_config = InstructBlipQFormerConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=parts.qformer_width,
+        intermediate_size=4 * parts.qformer_width,
+        num_hidden_layers=parts.qformer_layers,
+        num_attention_heads=parts.qformer_heads,
+        cross_attention_frequency=1,
+        encoder_hidden_size=vit_config.hidden_size,
+    )
+    return Parts(
+        vit=hub.load_weights(AutoModel, parts.vit, dtype=dtype),
+        image_processor=hub.load(AutoImageProcessor, parts.vit),
+        picture_size=parts.picture_size,
+        query_tokens=nn.Parameter(0.02 * torch.randn(1, parts.queries, parts.qformer_width)),
+        qformer=InstructBlipQFormerModel(qformer_config),
+        qformer_tokenizer=tokenizer,
+        language_projection=nn.Linear(parts.qformer_width, t5_config.d_model),
+        gain=t5.get_input_embeddings().weight.detach().float().std().item(),
+        t5=t5,
+        t5_tokenizer=tokenizer,
+    )
+
+
+def _fuse_activation(t5_config: Any) -> None:
+    """The same formula, in one kernel rather than eight."""
+    if t5_config.dense_act_fn == "gelu_new":
+        t5_config.dense_act_fn = "gelu_pytorch_tanh"

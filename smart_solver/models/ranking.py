@@ -1,0 +1,66 @@
+"""The likelihood of several answers in one pass of T5's decoder.
+
+A puzzle's answers lie end to end under a block-diagonal mask. T5's positions are relative, so each answer scores
+exactly as it would alone, and the prompt's keys and values are computed once for all of them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+NO_ANSWER = -1
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """T5's reading of picture and prompt: `states` [batch, tokens, width], `mask` [batch, tokens]."""
+
+    states: Tensor
+    mask: Tensor
+
+
+@dataclass(frozen=True)
+class Packed:
+    """`tokens` and `owners` are [batch, tokens]. A token's owner is its answer's index, or NO_ANSWER for padding."""
+
+    tokens: Tensor
+    owners: Tensor
+    most: int
+
+
+def pack(answers: Sequence[Sequence[Sequence[int]]]) -> Packed:
+    """From the token ids of each answer of each puzzle."""
+    tokens = [torch.tensor([token for answer in row for token in answer]) for row in answers]
+    owners = [torch.tensor([index for index, answer in enumerate(row) for _ in answer]) for row in answers]
+    return Packed(pad_sequence(tokens, True), pad_sequence(owners, True, NO_ANSWER), max(map(len, answers)))
+
+
+def packed_logits(t5: Any, encoded: Encoded, answers: Packed) -> Tensor:
+    """[batch, tokens, vocabulary]"""
+    owners = answers.owners
+    starts = owners != functional.pad(owners[:, :-1], (1, 0), value=NO_ANSWER)
+    previous = answers.tokens.roll(1, dims=1).masked_fill(starts, t5.config.decoder_start_token_id)
+    hidden = ~(owners[:, :, None] == owners[:, None, :]).tril()
+    dtype = encoded.states.dtype
+    bias = torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, torch.finfo(dtype).min / 2)
+    logits: Tensor = t5(
+        encoder_outputs=(encoded.states,),
+        attention_mask=encoded.mask,
+        decoder_input_ids=previous,
+        decoder_attention_mask=bias[:, None],
+        use_cache=False,
+    ).logits
+    return logits
+
+
+def log_likelihoods(logits: Tensor, answers: Packed) -> Tensor:
+    """[batch, most answers]: each answer's summed log-probability, and -inf past a puzzle's last answer."""
+    losses = functional.cross_entropy(logits.flatten(0, 1).float(), answers.tokens.flatten(), reduction="none")
+    owned = answers.owners[:, None, :] == torch.arange(answers.most, device=logits.device)[:, None]
+    sums = -(losses.view_as(answers.tokens)[:, None, :] * owned).sum(-1)
+    return sums.masked_fill(~owned.any(-1), -torch.inf)

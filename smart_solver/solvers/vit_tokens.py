@@ -1,0 +1,68 @@
+"""The frozen ViT's tokens: kept on disk as far as `cache.vit_gb` allows, and computed from pixels beyond that."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from smart_solver import hub
+from smart_solver.cache import Store
+from smart_solver.models.instructblip import FusedInstructBlip
+from smart_solver.perception.percepts import Percepts, fill
+from smart_solver.perception.pixels import from_bytes, load_pixels, to_bytes
+from smart_solver.prefetch import ahead, chunks
+from smart_solver.puzzle import Puzzle
+
+
+class VitTokens:
+    def __init__(self, model: FusedInstructBlip, percepts: Percepts) -> None:
+        settings = percepts.settings
+        self._model, self._percepts, self._settings = model, percepts, settings
+        self._pixels = partial(load_pixels, size=model.picture_size, crop=settings.data.crop)
+        recipe = {
+            "model": hub.fingerprint(settings.solver.instructblip or settings.solver.parts.vit, settings.cache.dir),
+            "precision": percepts.machine.precision,
+            "picture_size": model.picture_size,
+            "crop": settings.data.crop,
+        }
+        self._store = Store(settings.cache.dir, "vit", recipe)
+        self._blank = model.see(self._pixels(None)[None])[0].cpu()
+
+    def keep(self, puzzles: Sequence[Puzzle]) -> None:
+        """Stores these puzzles' tokens, until the budget that all ViTs share, or half the free disk, is spent."""
+        shelf = self._store.folder.parent
+        shelf.mkdir(parents=True, exist_ok=True)
+        spent = sum(shard.stat().st_size for shard in shelf.glob("vit-*/*.safetensors"))
+        room = min(self._settings.cache.vit_gb * 1e9 - spent, shutil.disk_usage(shelf).free / 2)
+        missing = (item for item in self._percepts.distinct(puzzles).items() if item[0] not in self._store)
+        fill(self._store, dict(islice(missing, max(0, int(room // self._blank.nbytes)))), "ViT tokens", self._encode)
+
+    def load(self, puzzle: Puzzle) -> Tensor:
+        """Safe in a thread. Stored tokens [tokens, width], or else pixels [size, size, 3] for `finish` to encode."""
+        key = self._percepts.key(puzzle)
+        if key is None:
+            return self._blank
+        if key in self._store:
+            return from_bytes(self._store.read([key])[0], self._blank.dtype, self._blank.shape[1])
+        return self._pixels(puzzle.picture)
+
+    def finish(self, loaded: Sequence[Tensor]) -> Tensor:
+        """[batch, tokens, width] on the model's device."""
+        tokens = self._blank.new_empty((len(loaded), *self._blank.shape), device=self._percepts.machine.device)
+        stored = [row for row, tensor in enumerate(loaded) if tensor.ndim == 2]
+        unseen = [row for row, tensor in enumerate(loaded) if tensor.ndim == 3]
+        if stored:
+            tokens[stored] = torch.stack([loaded[row] for row in stored]).to(tokens.device)
+        for rows in chunks(unseen, self._settings.solver.batch_size):
+            tokens[list(rows)] = self._model.see(torch.stack([loaded[row] for row in rows]))
+        return tokens
+
+    def _encode(self, pictures: Sequence[Path]) -> Iterator[bytes]:
+        size = self._settings.solver.batch_size
+        pixels = ahead(self._pixels, pictures, depth=2 * size)
+        for batch in chunks(pictures, size):
+            yield from map(to_bytes, self._model.see(torch.stack([next(pixels) for _ in batch])).cpu())
