@@ -63,20 +63,23 @@ def decode_rows(
     """A `custom_generate` loop that fills `rows`. `input_ids` is [batch, tokens], padded on the left."""
     inputs = model.prepare_inputs_for_generation(input_ids, is_first_iteration=True, **state)
     input_ids = _without_padding(input_ids, state.get("attention_mask"))
+    running = torch.arange(len(rows), device=input_ids.device)
     while True:
         outputs = model(**inputs, return_dict=True)
         state = model._update_model_kwargs_for_generation(outputs, state)
-        best = logits_processor(input_ids, outputs.logits[:, -1].float()).argmax(-1).tolist()
+        # Logits processors may keep something for each row, so they go on seeing the dropped rows, as zeros.
+        logits = outputs.logits[:, -1].float()
+        logits = logits.new_zeros(len(rows), logits.shape[1]).index_copy_(0, running, logits)
+        best = logits_processor(input_ids, logits).argmax(-1).tolist()
         tokens = [row.advance(token) for row, token in zip(rows, best, strict=True)]
         input_ids = torch.cat([input_ids, input_ids.new_tensor(tokens)[:, None]], dim=1)
-        live = [index for index, row in enumerate(rows) if not row.done]
+        live = [place for place, index in enumerate(running.tolist()) if not rows[index].done]
         if not live:
             return input_ids
-        if (len(rows) - len(live)) * DROP_SHARE >= len(rows):
-            kept = input_ids.new_tensor(live)
-            rows, input_ids = [rows[index] for index in live], input_ids[kept]
-            state = {name: _keep_rows(name, value, kept) for name, value in state.items()}
-        inputs = model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **state)
+        if (len(running) - len(live)) * DROP_SHARE >= len(running):
+            kept = running.new_tensor(live)
+            running, state = running[kept], {name: _keep_rows(name, value, kept) for name, value in state.items()}
+        inputs = model.prepare_inputs_for_generation(input_ids[running], next_sequence_length=1, **state)
 
 
 def _without_padding(input_ids: Tensor, mask: Tensor | None) -> Tensor:

@@ -92,14 +92,18 @@ class Percepts:
         return islice((puzzle for each in rounds for puzzle in each if puzzle), limit)
 
     def _write_captions(self, pictures: Sequence[Path]) -> Iterator[bytes]:
-        cut = empty = 0
-        for caption in write_captions(pictures, self.settings, open_chat(self.settings.captions, self.machine)):
-            cut, empty = cut + caption.cut, empty + (not caption.text)
-            yield caption.to_bytes()
-        log.info("Of %d new captions, %d stop at captions.caption_tokens and %d are empty.", len(pictures), cut, empty)
+        return _counted(write_captions(pictures, self.settings, open_chat(self.settings.captions, self.machine)))
 
     def _encode_sam(self, pictures: Sequence[Path]) -> Iterator[bytes]:
         return map(to_bytes, SamEncoder(self.settings, self.machine).encode(pictures))
+
+
+def _counted(captions: Iterable[Caption]) -> Iterator[bytes]:
+    total = cut = empty = 0
+    for caption in captions:
+        total, cut, empty = total + 1, cut + caption.cut, empty + (not caption.text)
+        yield caption.to_bytes()
+    log.info("Of %d new captions, %d stop at the token limit and %d are empty.", total, cut, empty)
 
 
 def fill(
@@ -109,10 +113,11 @@ def fill(
     missing = {key: path for key, path in pictures.items() if key not in store}
     if not missing:
         return
+    values = compute(list(missing.values()))  # Loads the model, which the bar's time left should not count.
     with store.writer() as add, progress_bar(title, len(missing), "pictures") as bar:
-        for key, value in zip(missing, compute(list(missing.values())), strict=True):
+        for key, value in zip(missing, values, strict=True):
             add({key: value})
             bar.update()
-    # The next stage's model needs the room.
+    del values  # The next stage's model needs the room.
     gc.collect()
     torch.cuda.empty_cache()

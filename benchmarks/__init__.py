@@ -1,0 +1,1 @@
+"""Each stage's speed beside stock transformers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,143 @@
+"""Tiny random models, built once with no download, and the real puzzles if they are at hand."""
+
+import os
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from hypothesis import settings as hypothesis_settings
+from typer.testing import CliRunner
+
+from benchmarks import random_models
+from smart_solver.cli import app
+from smart_solver.data.practice import write_practice
+from smart_solver.data.sources import read_puzzles
+from smart_solver.machine import choose_machine
+from smart_solver.perception.percepts import Percepts
+from smart_solver.picture_index import index_pictures
+from smart_solver.presets import load_settings
+from smart_solver.solvers.experts import Experts
+
+hypothesis_settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+# A GPU's TF32 convolutions would hide differences below 1e-3.
+torch.backends.cudnn.allow_tf32 = False
+
+TEXTS = [
+    "Which box holds the ball? In which box is the ball? Where is the ball?",
+    "How many centimetres long is the ribbon? What is the ribbon's length in centimetres?",
+    "less than at most least times divided by square root of pi to the power about",
+]
+VIT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+T5 = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4}
+QWEN_TEXT = VIT | {"num_key_value_heads": 2, "vocab_size": 400, "initializer_range": 0.3}
+QWEN_TEXT |= {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
+QWEN_VISION = {"depth": 2, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 32}
+QWEN_VISION |= {"initializer_range": 0.2}
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    folder, fp32 = tmp_path_factory.mktemp("models"), torch.float32
+    torch.manual_seed(0)
+    vision = VIT | {"image_size": 56, "patch_size": 14}
+    qformer = VIT | {"initializer_range": 0.2}
+    random_models.save_instructblip(folder / "instructblip", TEXTS, vision, qformer, T5, 4, fp32)
+    sam = {"hidden_size": 32, "mlp_dim": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "output_channels": 16}
+    random_models.save_sam(
+        folder / "sam", sam | {"image_size": 128, "window_size": 3, "global_attn_indexes": [1]}, fp32
+    )
+    old, new = QWEN_VISION | {"fullatt_block_indexes": [1]}, QWEN_VISION | {"deepstack_visual_indexes": [0]}
+    random_models.save_qwen(folder / "qwen2.5", TEXTS, "Qwen2_5_VL", old, QWEN_TEXT, fp32)
+    random_models.save_qwen(folder / "qwen3", TEXTS, "Qwen3VL", new, QWEN_TEXT | {"head_dim": 8}, fp32)
+
+    whole = transformers.InstructBlipForConditionalGeneration.from_pretrained(folder / "instructblip")
+    whole.language_model.save_pretrained(folder / "t5")
+    random_models.t5_tokenizer(TEXTS).save_pretrained(folder / "t5")
+    dino = transformers.Dinov2Config(hidden_size=32, num_hidden_layers=2, num_attention_heads=4, image_size=56)
+    transformers.Dinov2Model(dino).save_pretrained(folder / "vit")
+    transformers.BitImageProcessor().save_pretrained(folder / "vit")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def practice(tmp_path_factory):
+    """Twenty puzzles for the key model and twenty for the value model."""
+    folder = tmp_path_factory.mktemp("practice")
+    write_practice(folder, instances=20, seed=0)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def puzzles(practice):
+    return read_puzzles(practice)
+
+
+@pytest.fixture(scope="session")
+def tiny_sizes(models, practice):
+    """Overrides that shrink the `paper` preset."""
+    return [
+        *(f"data.path={practice}", "data.scheme=instance", "precision=fp32"),
+        *(f"captions.model={models}/qwen2.5", "captions.picture_size=56"),
+        *("captions.pairs_tokens=4", "captions.caption_tokens=6"),
+        *(f"sam.model={models}/sam", "sam.picture_size=128", "sam.grid=2"),
+        *(f"solver.instructblip={models}/instructblip", "solver.value_tokens=4"),
+        *(f"solver.parts.vit={models}/vit", f"solver.parts.t5={models}/t5"),
+        *("solver.parts.picture_size=56", "solver.parts.qformer_width=32"),
+        *("train.epochs=1", "train.batch_size=4", "train.global_batch_size=4"),
+    ]
+
+
+@pytest.fixture
+def tiny(tiny_sizes, tmp_path):
+    """The same, with a cache of the test's own."""
+    return [*tiny_sizes, f"cache.dir={tmp_path}/cache"]
+
+
+@pytest.fixture
+def perceive(tiny, puzzles):
+    def build(*overrides, puzzles=puzzles):
+        settings = load_settings("paper", [*tiny, *overrides])
+        return Percepts(settings, choose_machine(settings), index_pictures(puzzles, settings.cache.dir), puzzles)
+
+    return build
+
+
+@pytest.fixture
+def build_experts(perceive, puzzles):
+    def build(*overrides, puzzles=puzzles):
+        percepts = perceive("captions.enabled=false", *overrides, puzzles=puzzles)
+        percepts.fill_captions()
+        percepts.fill_sam()
+        return Experts(percepts, ["key", "value"])
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def cli():
+    def invoke(*arguments, code=0):
+        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return result
+
+    return invoke
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if folder := os.environ.get("SMART_SOLVER_TEST_DATA"):
+        return Path(folder).resolve()
+    if os.environ.get("CI"):
+        pytest.fail("CI must set SMART_SOLVER_TEST_DATA")
+    pytest.skip("SMART_SOLVER_TEST_DATA names no folder of real puzzles")
+
+
+@pytest.fixture(scope="session")
+def all_rows(real_data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rows")
+    with tarfile.open(real_data / "smart101-rows.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "smart101-rows"

@@ -1,0 +1,143 @@
+"""The paper's path, proved against stock transformers on tiny random models."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from smart_solver.models.connector import Inputs
+from smart_solver.models.ranking import pack
+from smart_solver.perception.pixels import load_pixels
+from smart_solver.perception.sam import SamEncoder
+from smart_solver.pictures import prepare_picture
+
+QUESTIONS = ["Where is the ball?", "How many centimetres long is the ribbon? Which box holds the ball?"]
+TARGETS = [[7, 9, 1], [12, 30, 1]]
+
+
+@pytest.fixture
+def stock(models):
+    return transformers.InstructBlipForConditionalGeneration.from_pretrained(models / "instructblip")
+
+
+@pytest.fixture
+def stock_inputs(models, puzzles):
+    processor = transformers.InstructBlipProcessor.from_pretrained(models / "instructblip")
+    pictures = [prepare_picture(puzzle.picture, 56, crop=False) for puzzle in (puzzles[0], puzzles[-1])]
+    return processor(images=pictures, text=QUESTIONS, padding=True, return_tensors="pt")
+
+
+def our_logits(experts, stock_inputs, pictured, sam=(None, None)):
+    tokens = experts.model.see(torch.stack([load_pixels(puzzle.picture, 56, crop=False) for puzzle in pictured]))
+    question = stock_inputs.qformer_input_ids, stock_inputs.qformer_attention_mask
+    prompt = stock_inputs.input_ids[:, 4:], stock_inputs.attention_mask[:, 4:]  # Past the four picture slots.
+    inputs = Inputs(tokens, *(t if t is None else t.to(experts.device) for t in (*sam, *question, *prompt)))
+    return experts.model.logits(experts.model.encode(inputs), experts.pack([[t] for t in TARGETS])).cpu()
+
+
+def randomise(model, expert):
+    for name, tensor in model.trained(expert).items():
+        if "lora_B" in name:
+            torch.nn.init.normal_(tensor, std=0.1)
+
+
+@pytest.mark.parametrize("expert", ["key", "value"])
+def test_without_sam_and_with_fresh_lora_the_logits_are_stock(build_experts, stock, stock_inputs, puzzles, expert):
+    experts = build_experts("sam.enabled=false")
+    experts.model.use(expert)
+    expected = stock(**stock_inputs, labels=torch.tensor(TARGETS)).logits
+
+    ours = our_logits(experts, stock_inputs, [puzzles[0], puzzles[-1]])
+    other_pictures = our_logits(experts, stock_inputs, [puzzles[-1], puzzles[0]])
+
+    assert (ours - expected).abs().max() < 1e-5
+    assert (other_pictures - expected).abs().max() > 1e-3
+
+
+def test_with_sam_and_lora_it_is_the_stock_qformer_and_a_merged_t5(build_experts, stock, stock_inputs, puzzles):
+    experts, pictured = build_experts(), [puzzles[0], puzzles[-1]]
+    randomise(experts.model, "key")
+    randomise(experts.model, "value")
+    experts.model.use("value")
+    weights = {name: tensor.detach().cpu() for name, tensor in experts.model.trained("value").items()}
+    sam_tokens, sam_mask = experts.percepts.read_sam(pictured)
+
+    t5 = copy.deepcopy(stock.language_model)
+    for name, layer in t5.named_modules():
+        if name.endswith((".q", ".v")):
+            layer.weight.data += 32 / 16 * weights[f"t5.{name}.lora_B.weight"] @ weights[f"t5.{name}.lora_A.weight"]
+    sam = sam_tokens.float() @ weights["connector.sam_projection.weight"].T + weights["connector.sam_projection.bias"]
+    joined = torch.cat([stock.vision_model(stock_inputs.pixel_values).last_hidden_state, sam], dim=1)
+    queries = stock.qformer(
+        input_ids=stock_inputs.qformer_input_ids,
+        attention_mask=torch.cat([torch.ones(2, 4, dtype=torch.long), stock_inputs.qformer_attention_mask], dim=1),
+        query_embeds=stock.query_tokens.expand(2, -1, -1),
+        encoder_hidden_states=joined,
+    ).last_hidden_state[:, :4]
+    embeddings = torch.cat([stock.language_projection(queries), t5.shared(stock_inputs.input_ids[:, 4:])], dim=1)
+    expected = t5(inputs_embeds=embeddings, attention_mask=stock_inputs.attention_mask, labels=torch.tensor(TARGETS))
+
+    assert (our_logits(experts, stock_inputs, pictured, (sam_tokens, sam_mask)) - expected.logits).abs().max() < 1e-5
+    without_sam = our_logits(experts, stock_inputs, pictured)
+    assert (without_sam - expected.logits).abs().max() > 1e-3
+    masked = our_logits(experts, stock_inputs, pictured, (sam_tokens, 0 * sam_mask))
+    assert (masked - without_sam).abs().max() < 1e-5
+
+
+def test_packed_options_score_as_separate_passes(build_experts, stock, stock_inputs, puzzles):
+    experts = build_experts("sam.enabled=false", "device=cpu")
+    answers = [[[7, 9, 1], [1], [12, 12, 12, 40, 1]], [[30, 1], [7, 9, 1]]]
+    question = stock_inputs.qformer_input_ids, stock_inputs.qformer_attention_mask
+    tokens = stock.vision_model(stock_inputs.pixel_values).last_hidden_state
+    inputs = Inputs(tokens, None, None, *question, stock_inputs.input_ids[:, 4:], stock_inputs.attention_mask[:, 4:])
+
+    scores = experts.model.rank(experts.model.encode(inputs), pack(answers))
+
+    for row, options in enumerate(answers):
+        alone = {name: value[row : row + 1] for name, value in stock_inputs.items()}
+        expected = [-len(ids) * stock(**alone, labels=torch.tensor([ids])).loss.item() for ids in options]
+        assert scores[row, : len(options)].tolist() == pytest.approx(expected, abs=2e-5)
+    assert scores[1, 2] == -torch.inf
+
+
+def test_the_assembled_model_keeps_t5s_own_output_head(build_experts, stock):
+    t5 = build_experts("solver.instructblip=null").model.t5
+    assert torch.equal(t5.lm_head.weight.cpu(), stock.language_model.lm_head.weight)
+    assert not torch.equal(t5.lm_head.weight, t5.shared.weight)
+
+
+def test_sam_tokens_are_stock_embeddings_pooled(perceive, models, puzzles):
+    percepts = perceive("captions.enabled=false", "sam.batch_size=3")
+    percepts.fill_sam()
+    stock = transformers.SamModel.from_pretrained(models / "sam")
+    square = {"size": {"longest_edge": 128}, "pad_size": {"height": 128, "width": 128}}
+    processor = transformers.SamImageProcessor(**square)
+
+    tokens = percepts.read_sam(puzzles)[0].float()
+
+    for row in (0, -1):
+        values = processor(prepare_picture(puzzles[row].picture, 128, crop=False), return_tensors="pt").pixel_values
+        expected = torch.nn.functional.avg_pool2d(stock.get_image_embeddings(values), 4)[0].flatten(1).T
+        torch.testing.assert_close(tokens[row], expected, atol=1e-3, rtol=1e-3)
+    assert (tokens[0] - tokens[-1]).abs().max() > 0.05
+
+
+def test_a_smaller_sam_keeps_its_position_tables(perceive):
+    full, small = (perceive(f"sam.picture_size={size}") for size in (128, 64))
+    before, after = (SamEncoder(each.settings, each.machine).encoder for each in (full, small))
+
+    pooled = torch.nn.functional.avg_pool2d(before.pos_embed.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
+    assert torch.cosine_similarity(after.pos_embed.flatten(), pooled.flatten(), dim=0) > 0.8
+    old, new = before.layers[1].attn.rel_pos_h, after.layers[1].attn.rel_pos_h
+    assert len(new) == 7
+    torch.testing.assert_close(new[3], old[7])  # The middle row is the offset of zero.
+    assert torch.equal(after.layers[0].attn.rel_pos_h, before.layers[0].attn.rel_pos_h)
+
+
+def test_pixels_are_what_the_stock_processor_makes_of_a_square_picture(build_experts, models, stock, puzzles):
+    processor = transformers.AutoImageProcessor.from_pretrained(models / "instructblip")
+    values = processor(Image.open(puzzles[0].picture), return_tensors="pt").pixel_values
+    ours = build_experts("sam.enabled=false").model.see(load_pixels(puzzles[0].picture, 56, crop=False)[None])
+    torch.testing.assert_close(ours.cpu(), stock.vision_model(values).last_hidden_state, atol=0.05, rtol=0)
