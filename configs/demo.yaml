@@ -3,7 +3,7 @@ shuffle_control: true
 data:
   practice: 666  # of each family, which leaves 100 for the test
   scheme: instance
-  per_root: 400
+  per_root: 320
   crop: false
 captions:
   limit: 2
@@ -15,6 +15,7 @@ solver:
   parts:
     picture_size: 112
 train:
-  epochs: 5
+  epochs: 3
+  batch_size: 8
   rate: 1.0e-3
   lora_rate: 1.0e-3

@@ -90,7 +90,7 @@ class Store:
         if not (self.folder / "recipe.json").exists():
             write_whole(self.folder / "recipe.json", self._recipe)
         shard = self.folder / f"{uuid.uuid4().hex}.safetensors"
-        tensors = {
+        tensors: dict[str, np.ndarray] = {
             "keys": np.frombuffer(b"".join(entries), np.uint8).reshape(len(entries), KEY_BYTES),
             "ends": np.cumsum([len(value) for value in entries.values()], dtype=np.int64),
             "data": np.frombuffer(b"".join(entries.values()), np.uint8),

@@ -1,5 +1,6 @@
 """The device and precision that the settings come to on this machine."""
 
+import shutil
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,11 @@ class Machine:
     @property
     def is_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    @property
+    def can_compile(self) -> bool:
+        """Triton builds its launchers with a C compiler, which slim containers lack."""
+        return self.is_gpu and shutil.which("gcc") is not None
 
 
 def choose_machine(settings: Settings) -> Machine:

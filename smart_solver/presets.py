@@ -38,8 +38,7 @@ def load_settings(config: str | Path, overrides: Sequence[str] = ()) -> Settings
 
 def to_yaml(settings: Settings) -> str:
     """A file that `load_settings` reads back as the same settings."""
-    escaped = _escape(asdict(settings))
-    return yaml.safe_dump(escaped, sort_keys=False, allow_unicode=True, width=1000)
+    return OmegaConf.to_yaml(_escape(asdict(settings)))
 
 
 def _escape(value: Any) -> Any:

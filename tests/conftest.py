@@ -27,6 +27,7 @@ torch.backends.cudnn.allow_tf32 = False
 
 TEXTS = [
     "Which box holds the ball? In which box is the ball? Where is the ball?",
+    "Which small shape is like the large one? Which small shape matches the large shape?",
     "How many centimetres long is the ribbon? What is the ribbon's length in centimetres?",
     "less than at most least times divided by square root of pi to the power about",
 ]

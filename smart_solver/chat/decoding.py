@@ -5,12 +5,12 @@ others are still writing. So the picture is encoded once, no row waits for anoth
 """
 
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, GenerationConfig, LogitsProcessorList
+from transformers import Cache, GenerationConfig
 
 DROP_SHARE = 8
 """Dropping rows copies the cache, so it waits until one row in this many has finished."""
@@ -54,7 +54,7 @@ class Row:
 def decode_rows(
     model: Any,
     input_ids: Tensor,
-    logits_processor: LogitsProcessorList,
+    logits_processor: Callable[[Tensor, Tensor], Tensor],
     stopping_criteria: Any,
     generation_config: GenerationConfig,
     rows: Sequence[Row],

@@ -60,9 +60,12 @@ class ServerChat:
             cause = f"the server refused the key; set {KEY_VARIABLE}"
         except openai.APITimeoutError:
             cause = f"no reply within captions.server.timeout={self._server.timeout:g} seconds"
+        except openai.APIStatusError as error:
+            cause = f"status {error.status_code}: {error.body}"
         except openai.OpenAIError as error:
-            cause = str(error).replace(self._key, "[key]") if self._key else str(error)
+            cause = str(error)
         except (AttributeError, IndexError, TypeError, ValueError):
             cause = "the reply is not a chat completion; the address usually ends in /v1"
         # Raised out here so that no traceback carries the server's own words, which may repeat the key.
+        cause = cause.replace(self._key, "[key]") if self._key else cause
         raise StageError(f"{self._server.url}: {cause[:500]}\nFinished captions are kept; run again to go on.")

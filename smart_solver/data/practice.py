@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ VERSION = 1
 """Part of the folder's name: raise it when the puzzles change."""
 SIZE = 224
 FONT = ImageFont.load_default(18)
+SHAPES = ([1.0] * 60, [1.0] * 3, [1.0] * 4, [1, 0.4] * 5, [1, 0.7] * 12)
+"""How far each corner is from the centre, for a circle, a triangle, a diamond, a star and a sun."""
 
 
 @dataclass(frozen=True)
@@ -26,16 +29,14 @@ class Drawn:
     answer: int
 
 
-def ball_in_a_box(draw: ImageDraw.ImageDraw, rng: random.Random) -> Drawn:
-    """Five lettered boxes, one with a ball in it."""
+def matching_shape(draw: ImageDraw.ImageDraw, rng: random.Random) -> Drawn:
+    """A large coloured shape above five small lettered ones."""
+    for option in range(5):
+        _draw_shape(draw, option, 24 + 44 * option, 180, 16, "white")
+        draw.text((24 + 44 * option, 210), LETTERS[option], fill="black", font=FONT, anchor="mm")
     answer = rng.randrange(5)
-    for box, (left, top) in enumerate(((6, 6), (152, 6), (79, 79), (6, 152), (152, 152))):
-        draw.rectangle((left, top, left + 66, top + 66), outline="black", width=2)
-        draw.text((left + 5, top + 2), LETTERS[box], fill="black", font=FONT)
-        if box == answer:
-            centre = (left + 39 + rng.randint(-4, 4), top + 41 + rng.randint(-4, 4))
-            draw.circle(centre, rng.randint(15, 19), fill=_colour(rng), outline="black")
-    question = rng.choice(("Which box holds the ball?", "In which box is the ball?", "Where is the ball?"))
+    _draw_shape(draw, answer, rng.randint(85, 139), rng.randint(72, 84), rng.randint(50, 68), _colour(rng))
+    question = rng.choice(("Which small shape is like the large one?", "Which small shape matches the large shape?"))
     return Drawn(question, LETTERS[:5], answer)
 
 
@@ -56,7 +57,7 @@ def ribbon_on_a_ruler(draw: ImageDraw.ImageDraw, rng: random.Random) -> Drawn:
 
 # Numbered clear of SMART-101's roots, so that no split scheme or score mistakes one for the other.
 FAMILIES: dict[int, tuple[Skill, Callable[[ImageDraw.ImageDraw, random.Random], Drawn]]] = {
-    201: (Skill.SPATIAL, ball_in_a_box),
+    201: (Skill.PATTERN, matching_shape),
     202: (Skill.MEASURE, ribbon_on_a_ruler),
 }
 
@@ -83,6 +84,15 @@ def write_practice(folder: Path, instances: int, seed: int) -> None:
         _write_csv(root_folder / f"puzzle_{root}.csv", rows)
     # Written last: it marks the folder as complete.
     _write_csv(folder / SKILLS_FILE, [["puzzle_id", "type"], *([str(root), s] for root, (s, _) in FAMILIES.items())])
+
+
+def _draw_shape(draw: ImageDraw.ImageDraw, shape: int, x: int, y: int, radius: int, colour: str) -> None:
+    reaches = SHAPES[shape]
+    angles = [2 * math.pi * corner / len(reaches) for corner in range(len(reaches))]
+    corners = [
+        (x + radius * r * math.sin(a), y - radius * r * math.cos(a)) for r, a in zip(reaches, angles, strict=True)
+    ]
+    draw.polygon(corners, fill=colour, outline="black", width=2)
 
 
 def _colour(rng: random.Random) -> str:

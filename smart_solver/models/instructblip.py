@@ -1,7 +1,7 @@
 """InstructBLIP with SAM tokens. The key and value models share the frozen ViT and T5; each owns the rest."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
 import torch
@@ -41,6 +41,11 @@ class FusedInstructBlip(nn.Module):
         self.vit.eval()  # Its tokens are cached, so they must not vary.
         return self
 
+    def compile_blocks(self) -> None:
+        """T5's blocks share a few graphs, so this is far quicker than compiling the whole model."""
+        for block in (*self.t5.encoder.block, *self.t5.decoder.block):
+            block.compile(dynamic=True)
+
     @torch.no_grad()
     def see(self, pixels: Tensor) -> Tensor:
         """uint8 [batch, size, size, 3] to the ViT's tokens, [batch, tokens, width]."""
@@ -49,7 +54,7 @@ class FusedInstructBlip(nn.Module):
         return tokens
 
     def encode(self, inputs: Inputs) -> Encoded:
-        with self._autocast():
+        with self.autocast():
             picture = self.connectors[self.expert](inputs)
             words = self.t5.get_input_embeddings()(inputs.prompt_ids)
             mask = prefix_mask(picture, inputs.prompt_mask)
@@ -58,7 +63,7 @@ class FusedInstructBlip(nn.Module):
 
     def logits(self, encoded: Encoded, answers: Packed) -> Tensor:
         """[batch, answer tokens, vocabulary]"""
-        with self._autocast():
+        with self.autocast():
             return packed_logits(self.t5, encoded, answers)
 
     def rank(self, encoded: Encoded, answers: Packed) -> Tensor:
@@ -71,9 +76,9 @@ class FusedInstructBlip(nn.Module):
 
     def generate(self, encoded: Encoded, max_tokens: int) -> Tensor:
         """[batch, tokens]: greedy answers, without the start token."""
-        with self._autocast():
+        with self.autocast():
             tokens: Tensor = self.t5.generate(
-                encoder_outputs=BaseModelOutput(encoded.states),  # type: ignore[arg-type]
+                encoder_outputs=BaseModelOutput(encoded.states),
                 attention_mask=encoded.mask,
                 max_new_tokens=max_tokens,
                 do_sample=False,
@@ -100,8 +105,14 @@ class FusedInstructBlip(nn.Module):
         for name, tensor in own.items():
             tensor.copy_(weights[name])
 
-    def _autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.vit.device.type, torch.bfloat16, enabled=self.vit.dtype == torch.bfloat16)
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Compiled blocks serve training only: validating and answering are too short to repay graphs of their own."""
+        with (
+            torch.autocast(self.vit.device.type, torch.bfloat16, enabled=self.vit.dtype == torch.bfloat16),
+            nullcontext() if torch.is_grad_enabled() else torch.compiler.set_stance("force_eager"),
+        ):
+            yield
 
 
 def _with_lora(t5: Any, experts: Sequence[Expert], lora: LoraSettings) -> Any:
@@ -114,7 +125,7 @@ def _with_lora(t5: Any, experts: Sequence[Expert], lora: LoraSettings) -> Any:
     options: dict[str, Any] = {"r": lora.rank, "lora_alpha": lora.alpha, "lora_dropout": lora.dropout}
     adapted = get_peft_model(t5, LoraConfig(target_modules=lora.targets, **options), experts[0])
     for expert in experts[1:]:
-        adapted.add_adapter(expert, LoraConfig(target_modules=lora.targets, **options))  # type: ignore[arg-type]
+        adapted.add_adapter(expert, LoraConfig(target_modules=lora.targets, **options))
     for layer in adapted.modules():
         if isinstance(layer, LoraLayer):
             layer.lora_A.float()

@@ -79,6 +79,7 @@ def _assemble(parts: PartsSettings, dtype: torch.dtype) -> Parts:
         num_hidden_layers=parts.qformer_layers,
         num_attention_heads=parts.qformer_heads,
         cross_attention_frequency=1,
+        initializer_range=parts.qformer_width**-0.5,  # At BERT's 0.02 the picture barely moves the output.
         encoder_hidden_size=vit_config.hidden_size,
     )
     return Parts(

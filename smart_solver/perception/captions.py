@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from smart_solver import hub
-from smart_solver.chat.conversation import Chat, Turn
+from smart_solver.chat.conversation import Chat, LazyPicture, Turn
 from smart_solver.config import CaptionSettings, Settings
 from smart_solver.machine import Machine
 from smart_solver.pictures import prepare_picture
@@ -45,10 +45,12 @@ def caption_recipe(settings: Settings, machine: Machine) -> dict[str, Any]:
     return writer | {"turns": turns, "picture_size": captions.picture_size, "crop": settings.data.crop}
 
 
+def lazy_pictures(pictures: Sequence[Path], settings: Settings) -> list[LazyPicture]:
+    return [partial(prepare_picture, path, settings.captions.picture_size, settings.data.crop) for path in pictures]
+
+
 def write_captions(pictures: Sequence[Path], settings: Settings, chat: Chat) -> Iterator[Caption]:
-    captions = settings.captions
-    lazy = [partial(prepare_picture, path, captions.picture_size, settings.data.crop) for path in pictures]
-    for pairs, description in chat.converse(lazy, caption_turns(captions)):
+    for pairs, description in chat.converse(lazy_pictures(pictures, settings), caption_turns(settings.captions)):
         yield Caption(pairs.text, pairs.cut, description.text, description.cut)
 
 

@@ -1,7 +1,6 @@
 """SAM's picture encoder, pooled to a grid of tokens."""
 
 import copy
-import shutil
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -55,7 +54,7 @@ class SamEncoder:
 
     def encode(self, pictures: Sequence[Path]) -> Iterator[Tensor]:
         """fp16 [grid * grid, width] for each picture, in order."""
-        if self._machine.is_gpu and len(pictures) >= COMPILE_FROM and shutil.which("gcc"):  # Triton needs a compiler.
+        if self._machine.can_compile and len(pictures) >= COMPILE_FROM:
             self.compile()
         # A CPU gains nothing from a batch at this size, and its attention maps would only crowd the memory.
         batch_size = self._sam.batch_size if self._machine.is_gpu or self._sam.picture_size < 512 else 1

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from lightning import Callback, Trainer
-from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch.loggers import CSVLogger
 
 from smart_solver.errors import InputError, StageError
@@ -21,6 +21,9 @@ from smart_solver.training.batches import Batch, Batches
 from smart_solver.training.module import ExpertModule
 
 log = logging.getLogger(__name__)
+
+COMPILE_FROM = 3000
+"""With fewer batches, compiling takes longer than it saves."""
 
 
 def fit(
@@ -39,6 +42,8 @@ def fit(
     batches = Batches(experts, name, train, settings.epochs)
     accumulate = (settings.global_batch_size or settings.batch_size) // settings.batch_size
     module = ExpertModule(experts, name, steps=math.ceil(len(batches) / accumulate))
+    if experts.percepts.machine.can_compile and len(batches) >= COMPILE_FROM:
+        experts.model.compile_blocks()
     torch.manual_seed(experts.settings.seed)
     for chatty in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(chatty).setLevel(logging.WARNING)

@@ -1,0 +1,97 @@
+"""Prints each benchmark as a Markdown table. Run it on a quiet Linux machine."""
+
+import gc
+import random
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import transformers
+import typer
+from typer import Argument, Option
+
+from benchmarks import answering, paper_size, perception, training
+from benchmarks.bench import Bench, Sizes
+from benchmarks.scale import scale
+from smart_solver.config import DataSettings, Settings
+from smart_solver.data.sources import read_puzzles
+from smart_solver.data.splits import split
+from smart_solver.machine import choose_machine
+from smart_solver.prefetch import CORES
+from smart_solver.presets import load_settings
+from smart_solver.puzzle import Puzzle
+
+STAGES: dict[str, Callable[[Bench], None]] = {
+    "captions": perception.captions,
+    "sam": perception.sam,
+    "answering": answering.answering,
+    "ranking": answering.ranking,
+    "training": training.training,
+    "challenge": paper_size.challenge,
+}
+SMALL = Sizes(alone=2, captions=32, sam=1, answers=64, training=96, validation=32)
+PAPER_ON_A_GPU = Sizes(alone=1, captions=256, sam=128, answers=256, training=512, validation=32)
+PAPER_ON_A_CPU = Sizes(alone=1, captions=2, sam=1, answers=2, training=2, validation=1, repeats=1)
+
+app = typer.Typer(help=__doc__, add_completion=False, pretty_exceptions_enable=False)
+Data = Annotated[Path, Option(envvar="SMART_SOLVER_TEST_DATA", help="Holds smart101-sample and smart101-rows.tar.xz.")]
+Stages = Annotated[list[str] | None, Argument(help=f"Any of {', '.join(STAGES)}.")]
+Repeats = Annotated[int | None, Option(min=1, help="Timings of each rival.", show_default="3")]
+
+
+@app.command()
+def small(data: Data, stages: Stages = None, repeats: Repeats = None, cache: Path = Path("build/cache")) -> None:
+    """The small preset's pretrained models. The cache keeps captions and SAM tokens between runs."""
+    settings = load_settings("small", [f"cache.dir={cache}"])
+    _run(settings, SMALL, _puzzles(data, per_root=2), stages or list(STAGES)[:-1], repeats)
+
+
+@app.command()
+def paper(data: Data, stages: Stages = None, repeats: Repeats = None) -> None:
+    """The paper's sizes with random weights, in 30 GB of temporary files. A CPU takes one step and one prediction."""
+    settings = load_settings("paper", ["solver.value_tokens=4"])  # A random model would never end its value.
+    if choose_machine(settings).is_gpu:
+        _run(settings, PAPER_ON_A_GPU, _puzzles(data), stages or list(STAGES), repeats)
+    else:
+        settings.train = replace(settings.train, epochs=1, batch_size=2, global_batch_size=2, warmup=0)
+        _run(settings, PAPER_ON_A_CPU, _puzzles(data, per_root=1), stages or ["answering", "training"], repeats)
+
+
+@app.command("scale")
+def scale_command(data: Data, times: int = 1, repeats: int = 3) -> None:
+    """Reading the release, and starting on a full cache, at TIMES the paper's size."""
+    with tempfile.TemporaryDirectory() as scratch:
+        scale(data, Path(scratch), times, repeats)
+
+
+def _puzzles(data: Path, per_root: int | None = None) -> list[Puzzle]:
+    """Of the training roots, shuffled, so that any few of them are a fair draw."""
+    puzzles = split(read_puzzles(data / "smart101-sample"), DataSettings(per_root=per_root)).train
+    return random.Random(0).sample(puzzles, len(puzzles))
+
+
+def _run(settings: Settings, sizes: Sizes, puzzles: list[Puzzle], stages: list[str], repeats: int | None) -> None:
+    if unknown := set(stages) - set(STAGES):
+        raise typer.BadParameter(f"no stage is called {unknown.pop()}")
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(settings, replace(sizes, repeats=repeats or sizes.repeats), puzzles, Path(scratch))
+        card = f"{torch.cuda.get_device_name()}, " if bench.machine.is_gpu else ""
+        print(
+            f"{card}{CORES} cores, torch {torch.__version__}, transformers {transformers.__version__}. "
+            f"Matrix rate in {bench.machine.precision}: {bench.peak_rate / 1e9:,.0f} GFLOP/s."
+        )
+        if settings.solver.instructblip:
+            settings.cache.dir = f"{scratch}/cache"
+            paper_size.build(bench, stages)
+        for stage in stages:
+            STAGES[stage](bench)
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,93 @@
+"""The paper's three models at full size with random weights, and the challenge run on them."""
+
+import gc
+import json
+import random
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+
+from benchmarks import random_models
+from benchmarks.bench import Bench
+from smart_solver.perception.captions import Caption
+from smart_solver.perception.percepts import Percepts
+from smart_solver.puzzle import LETTERS
+from smart_solver.runs import Run
+from smart_solver.solvers.experts import Experts
+
+T5_XL = {"d_model": 2048, "d_kv": 64, "d_ff": 5120, "num_layers": 24, "num_heads": 32, "vocab_size": 32128}
+SAM_H = {"hidden_size": 1280, "num_hidden_layers": 32, "num_attention_heads": 16, "mlp_dim": 5120}
+SAM_GLOBAL = {"global_attn_indexes": [7, 15, 23, 31]}
+QWEN_7B_VISION = {"hidden_size": 1280, "intermediate_size": 3420, "depth": 32, "num_heads": 16, "out_hidden_size": 3584}
+QWEN_7B_TEXT = {
+    "vocab_size": 152064,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
+}
+STAND_IN_WORDS = (100, 200)
+
+
+def build(bench: Bench, stages: Collection[str]) -> None:
+    """Saves, one at a time, the models that the stages need, and points the settings at them."""
+    settings, folder, dtype = bench.settings, bench.scratch, bench.machine.dtype
+    texts = [" ".join((puzzle.question, *puzzle.options)) for puzzle in bench.puzzles]
+    texts += [settings.captions.pairs_prompt, settings.captions.caption_prompt]
+    settings.captions.model, settings.sam.model = str(folder / "qwen"), str(folder / "sam")
+    settings.solver.instructblip = str(folder / "instructblip")
+    (folder / "qwen").mkdir()
+    with bench.machine.device:
+        if {"captions", "challenge"} & set(stages):
+            random_models.save_qwen(folder / "qwen", texts, "Qwen2_5_VL", QWEN_7B_VISION, QWEN_7B_TEXT, dtype)
+        random_models.save_sam(folder / "sam", SAM_H | SAM_GLOBAL, dtype)
+        if set(stages) - {"captions", "sam"}:
+            random_models.save_instructblip(folder / "instructblip", texts, {}, {"vocab_size": 30523}, T5_XL, 32, dtype)
+    _store_stand_in_captions(bench, " ".join(texts).split())
+
+
+def challenge(bench: Bench, count: int = 100) -> None:
+    """`smart-solver submit` in a new process with an empty cache, so that it loads all three models."""
+    folder, run, puzzles = bench.scratch / "challenge", Run(bench.scratch / "challenge-run"), bench.puzzles[:count]
+    (folder / "test-images").mkdir(parents=True)
+    items = []
+    for number, puzzle in enumerate(puzzles):
+        shutil.copy(str(puzzle.picture), folder / "test-images" / f"{number}.png")
+        options = dict(zip(LETTERS, puzzle.options, strict=False))
+        items.append({"Id": str(number), "Question": puzzle.question, "Image": f"{number}.png"} | options)
+    (folder / "VLAR-test.json").write_text(json.dumps({"VLAR": items}))
+    run.begin(replace(bench.settings, cache=replace(bench.settings.cache, dir=str(folder / "cache"))), "untrained")
+    _save_untrained(bench, run)
+    gc.collect()
+    torch.cuda.empty_cache()
+
+    start, out = time.perf_counter(), folder / "submission.json"
+    command = ["-m", "smart_solver", "submit", run.folder, "--data", folder / "VLAR-test.json", "--out", out]
+    subprocess.run([sys.executable, *map(str, command)], check=True, stdout=subprocess.DEVNULL)
+    answered = sum(bool(item["Answer"]) for item in json.loads(out.read_text())["VLAR"])
+    print(
+        f"\n### Challenge\n\n{answered} puzzles answered in {time.perf_counter() - start:.0f} s (one run).", flush=True
+    )
+
+
+def _save_untrained(bench: Bench, run: Run) -> None:
+    model = Experts(Percepts(bench.settings, bench.machine, {}), ["key", "value"]).model
+    run.save_weights("key", model.trained("key"), finished=True)
+    run.save_weights("value", model.trained("value"), finished=True)
+
+
+def _store_stand_in_captions(bench: Bench, words: list[str]) -> None:
+    """A random captioner never stops and writes no English, so training and answering read the puzzles' words."""
+    store, rng = Percepts(bench.settings, bench.machine, {}).captions, random.Random(0)
+    assert store
+    with store.writer() as add:
+        for key in bench.keys.values():
+            text = " ".join(rng.choices(words, k=rng.randint(*STAND_IN_WORDS)))
+            add({key: Caption("", False, text, False).to_bytes()})

@@ -1,0 +1,85 @@
+"""Starting on a full cache, and reading the whole release. Each is timed in a new process, imports included."""
+
+import csv
+import statistics
+import subprocess
+import sys
+import tarfile
+import time
+from pathlib import Path
+
+from smart_solver.cache import Store, digest
+from smart_solver.data.smart101 import find_roots
+from smart_solver.data.sources import read_puzzles
+from smart_solver.machine import choose_machine
+from smart_solver.perception.captions import Caption
+from smart_solver.perception.percepts import Percepts
+from smart_solver.picture_index import file_stamp
+from smart_solver.prefetch import chunks
+from smart_solver.presets import load_settings
+
+ENTRIES, RELEASE_ROWS = 250_000, 202_000
+SHARD_ENTRIES = 128
+"""The fewest that a job with the paper's batch size writes at a time."""
+PROBE = """
+import atexit, sys
+atexit.register(lambda: print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
+from smart_solver.cli import app
+app()
+"""
+
+
+def scale(data: Path, scratch: Path, times: int, repeats: int) -> None:
+    with tarfile.open(data / "smart101-rows.tar.xz") as archive:
+        archive.extractall(scratch, filter="data")
+    rows = scratch / "smart101-rows"
+    print(f"\n### Scale\n\n| | Seconds (median of {repeats}) | Peak GB |\n| --- | --- | --- |")
+    total = _stretch(rows, RELEASE_ROWS * times)
+    _time(f"Reading and splitting {total:,} rows", ["check", str(rows), "--skip-pictures"], repeats)
+    total = _stretch(rows, ENTRIES * times)
+    overrides = [f"data.path={rows}", "data.scheme=all", f"cache.dir={scratch}/cache", "sam.grid=1"]
+    _fill_cache(rows, overrides)
+    _time(f"`caption` on a full cache of {total:,} pictures", ["caption", "small", *overrides], repeats)
+
+
+def _stretch(release: Path, total: int) -> int:
+    """Repeats each root's rows, with new ids and picture names, to `total` rows in all."""
+    roots = find_roots(release)
+    each = -(-total // len(roots))
+    for root in roots:
+        [path] = root.glob("puzzle_*.csv")
+        with path.open(newline="", encoding="utf-8") as file:
+            header, *rows = csv.reader(file)
+        with path.open("w", newline="", encoding="utf-8") as file:
+            repeated = ((number, rows[number % len(rows)]) for number in range(each))
+            csv.writer(file).writerows([header, *([n, row[1], f"{n}.png", *row[3:]] for n, row in repeated)])
+    return each * len(roots)
+
+
+def _fill_cache(release: Path, overrides: list[str]) -> None:
+    """The pictures are empty files, so the timed command would fail if it opened one."""
+    settings = load_settings("small", overrides)
+    percepts, index = Percepts(settings, choose_machine(settings), {}), Store(settings.cache.dir, "pictures", {})
+    assert percepts.captions and percepts.sam
+    for root in find_roots(release):
+        (root / "img").mkdir(exist_ok=True)
+    paths = [puzzle.picture for puzzle in read_puzzles(release) if puzzle.picture]
+    for path in paths:
+        path.touch()
+    keys = {stamp: digest(stamp) for stamp in map(file_stamp, paths)}
+    with index.writer() as add:
+        add(keys)
+    caption = Caption("word " * 80, False, "word " * 80, False).to_bytes()
+    for batch in chunks(list(keys.values()), SHARD_ENTRIES):
+        for store, value in ((percepts.captions, caption), (percepts.sam, bytes(512))):
+            with store.writer() as add:
+                add(dict.fromkeys(batch, value))
+
+
+def _time(title: str, arguments: list[str], repeats: int) -> None:
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        printed = subprocess.run([sys.executable, "-c", PROBE, *arguments], check=True, stdout=subprocess.PIPE).stdout
+        seconds.append(time.perf_counter() - start)
+    print(f"| {title} | {statistics.median(seconds):.1f} | {int(printed.split()[-1]) * 1024 / 1e9:.2f} |", flush=True)

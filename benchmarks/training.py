@@ -1,0 +1,121 @@
+"""Training the key model for the preset's epochs. Each repeat has its own seed, and both rivals start alike."""
+
+import math
+import random
+import statistics
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+from transformers import get_cosine_schedule_with_warmup
+
+from benchmarks.bench import Bench
+from benchmarks.stock_solver import labels_of, pixels_of, t5_inputs
+from benchmarks.timing import Rival, count_flops, now, race
+from smart_solver.prefetch import ahead, chunks
+from smart_solver.prompts import Example
+from smart_solver.puzzle import Puzzle
+from smart_solver.runs import Run
+from smart_solver.solvers.experts import Experts
+from smart_solver.training.batches import Batches
+from smart_solver.training.fit import fit
+
+
+def training(bench: Bench) -> None:
+    sizes, settings = bench.sizes, bench.settings
+    train, val = bench.puzzles[: sizes.training], bench.puzzles[sizes.training :][: sizes.validation]
+    experts = bench.experts([*train, *val])
+    start = {name: tensor.detach().cpu().clone() for name, tensor in experts.model.trained("key").items()}
+    losses: dict[str, list[float]] = {"stock": [], "ours": []}
+
+    def restart(rival: str) -> None:
+        settings.seed = len(losses[rival])
+        experts.model.load_trained("key", start)
+        bench.forget_vit_tokens(experts)
+
+    def timed(rival: str) -> float:
+        began, clock = now(), _Clock()
+        if rival == "ours":
+            fit(experts, "key", train, [], Run(bench.scratch / "run"), [clock])
+        else:
+            _stock_training(experts, train)
+            clock.ended = now()
+        losses[rival].append(_validation_loss(experts, val))
+        return clock.ended - began
+
+    def notes() -> str:
+        stock, ours = (", ".join(f"{loss:.3f}" for loss in losses[rival]) for rival in losses)
+        return (
+            f"{bench.share(flops, fast.rate)} Validation loss by seed: stock {stock}; ours {ours}; untrained {raw:.3f}."
+        )
+
+    raw, flops, items = _validation_loss(experts, val), _flops_each(experts, train), len(train) * settings.train.epochs
+    if bench.machine.can_compile:  # As a long job does, whose length hides the time to compile.
+        experts.model.compile_blocks()
+        print(f"\nA first training, which compiles, took {timed('ours'):.0f} s.")
+        losses["ours"].clear()
+    fast = Rival("smart-solver", items, partial(timed, "ours"), partial(restart, "ours"))
+    plain = Rival("Stock: from pixels, random batches", items, partial(timed, "stock"), partial(restart, "stock"))
+    title = f"Training, {settings.train.epochs} epochs in batches of {settings.train.batch_size}"
+    race(title, plain, fast, repeats=sizes.repeats, notes=notes)
+
+
+class _Clock(Callback):
+    """Stops at the last step, because the baseline saves nothing."""
+
+    ended = math.nan
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if trainer.is_last_batch:
+            self.ended = now()
+
+
+def _stock_training(experts: Experts, puzzles: Sequence[Puzzle]) -> None:
+    model, settings, rng = experts.model, experts.settings.train, random.Random(experts.settings.seed)
+    epochs = [rng.sample(list(puzzles), len(puzzles)) for _ in range(settings.epochs)]
+    batches = [batch for epoch in epochs for batch in chunks(epoch, settings.batch_size)]
+    accumulate = (settings.global_batch_size or settings.batch_size) // settings.batch_size
+    steps, trained = math.ceil(len(batches) / accumulate), model.trained("key")
+    groups = [
+        {"params": [tensor for name, tensor in trained.items() if name.startswith(part)], "lr": rate}
+        for part, rate in (("connector.", settings.rate), ("t5.", settings.lora_rate))
+    ]
+    optimizer = torch.optim.AdamW(groups, weight_decay=settings.weight_decay)
+    schedule = get_cosine_schedule_with_warmup(optimizer, int(settings.warmup * steps), steps)
+    model.train(settings.dropout)
+    loaded = ahead(lambda batch: (experts.examples(batch, "key"), pixels_of(experts, batch)), batches)
+    with torch.compiler.set_stance("force_eager"):
+        for number, (examples, pixels) in enumerate(loaded, 1):
+            (_stock_loss(experts, examples, pixels) / accumulate).backward()
+            if number % accumulate == 0 or number == len(batches):
+                torch.nn.utils.clip_grad_norm_(trained.values(), 1.0)
+                optimizer.step()
+                schedule.step()
+                optimizer.zero_grad()
+
+
+def _stock_loss(experts: Experts, examples: Sequence[Example], pixels: torch.Tensor) -> Any:
+    labels = labels_of(experts, [example.answers[example.puzzle.answer or 0] for example in examples])
+    with experts.model.autocast():
+        return experts.model.t5(**t5_inputs(experts, examples, pixels), labels=labels).loss
+
+
+@torch.no_grad()
+def _validation_loss(experts: Experts, puzzles: Sequence[Puzzle]) -> float:
+    experts.model.eval()
+    batches = chunks(puzzles, experts.settings.train.batch_size)
+    losses = [float(_stock_loss(experts, experts.examples(b, "key"), pixels_of(experts, b))) for b in batches]
+    return statistics.fmean(losses, list(map(len, batches)))
+
+
+def _flops_each(experts: Experts, puzzles: Sequence[Puzzle]) -> float:
+    """From the batch of middle length, with the ViT counted once for all the epochs. It is also the warm-up."""
+    batches = sorted(Batches(experts, "key", puzzles).grouped(), key=lambda batch: len(batch[-1].prompt))
+    examples = batches[len(batches) // 2]
+    pixels = pixels_of(experts, [example.puzzle for example in examples])
+    vit = count_flops(lambda: experts.model.see(pixels))
+    step = count_flops(lambda: _stock_loss(experts, examples, pixels).backward()) - vit
+    experts.model.zero_grad()
+    return (step + vit / experts.settings.train.epochs) / len(examples)

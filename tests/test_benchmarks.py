@@ -1,0 +1,51 @@
+"""The benchmarks run, and their rivals do the same work. No speed is asserted."""
+
+import re
+import sys
+
+import pytest
+import torch
+
+from benchmarks import paper_size
+from benchmarks.__main__ import STAGES
+from benchmarks.bench import Bench, Sizes
+from benchmarks.timing import count_flops
+from smart_solver.presets import load_settings
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
+
+
+@pytest.fixture
+def bench(tiny, puzzles, tmp_path):
+    sizes = Sizes(alone=2, captions=3, sam=2, answers=8, training=8, validation=4, repeats=1)
+    return Bench(load_settings("paper", tiny), sizes, puzzles[14:26], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("stage", "expected"),
+    [
+        ("captions", "2 of 2 stock captions written alone, and of 3 of 3"),
+        ("sam", r"differ by \d\.\de-0[4-9]"),
+        ("answering", "smart-solver, warm"),
+        ("ranking", r"differ by at most \d\.\de-0[6-9]"),
+        ("training", r"stock (\d\.\d\d)\d; ours \d\.\d+; untrained"),
+    ],
+)
+def test_a_stage_runs(bench, capsys, stage, expected):
+    STAGES[stage](bench)
+    assert re.search(expected, capsys.readouterr().out)
+
+
+def test_the_challenge_runs(bench, capsys):
+    paper_size.challenge(bench, count=3)
+    assert "3 puzzles answered" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_arithmetic_is_counted(mode):
+    layer, heads = torch.nn.Linear(8, 4), torch.ones(1, 2, 5, 8)
+    with mode():
+        assert count_flops(lambda: layer(heads)) == 2 * 10 * 8 * 4
+        assert (
+            count_flops(lambda: torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)) == 4 * 2 * 25 * 8
+        )

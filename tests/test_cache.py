@@ -1,0 +1,92 @@
+import shutil
+from dataclasses import replace
+
+import pytest
+from PIL import Image
+
+from smart_solver import picture_index
+from smart_solver.cache import Store, digest
+from smart_solver.errors import InputError
+from smart_solver.perception import percepts as percepts_module
+
+A, B = digest(b"a"), digest(b"b")
+
+
+def test_two_writers_share_a_store_and_an_interrupted_one_keeps_its_work(tmp_path):
+    first, second = Store(tmp_path, "kind", {"size": 1}), Store(tmp_path, "kind", {"size": 1})
+    with first.writer() as add:
+        add({A: b"one"})
+    with pytest.raises(KeyboardInterrupt), second.writer() as add:
+        add({B: b"two"})
+        raise KeyboardInterrupt
+    assert Store(tmp_path, "kind", {"size": 1}).read([B, A, B]) == [b"two", b"one", b"two"]
+    assert A not in Store(tmp_path, "kind", {"size": 2})
+
+
+def test_a_truncated_shard_counts_as_missing(tmp_path):
+    store = Store(tmp_path, "kind", {})
+    with store.writer() as add:
+        add({A: b"one"})
+    [shard] = store.folder.glob("*.safetensors")
+    shard.write_bytes(shard.read_bytes()[:-1])
+    assert A not in Store(tmp_path, "kind", {})
+
+
+def test_a_second_run_reads_only_the_picture_that_changed(tmp_path, puzzles, monkeypatch):
+    copies = [replace(p, picture=shutil.copy(p.picture, tmp_path / f"{n}.png")) for n, p in enumerate(puzzles[:3])]
+    before = picture_index.index_pictures(copies, tmp_path)
+    Image.new("RGB", (9, 9), "red").save(copies[1].picture)
+    opened, open_picture = [], picture_index.open_picture
+    monkeypatch.setattr(picture_index, "open_picture", lambda path: opened.append(path) or open_picture(path))
+
+    after = picture_index.index_pictures(copies, tmp_path)
+
+    assert opened == [copies[1].picture]
+    assert [before[p.picture] == after[p.picture] for p in copies] == [True, False, True]
+
+
+def test_blank_and_cached_pictures_load_no_model(perceive, puzzles, tmp_path, monkeypatch):
+    first = perceive(puzzles=puzzles[:1])
+    first.fill_captions()
+    first.fill_sam()
+    Image.new("RGBA", (50, 50)).save(tmp_path / "blank.png")
+    blank = replace(puzzles[0], picture=tmp_path / "blank.png")
+    twin = replace(puzzles[0], picture=shutil.copy(puzzles[0].picture, tmp_path / "twin.png"))
+    monkeypatch.delattr(percepts_module, "open_chat")
+    monkeypatch.delattr(percepts_module, "SamEncoder")
+
+    second = perceive(puzzles=[blank, twin])
+    second.fill_captions()
+    second.fill_sam()
+
+    assert second.read_captions([blank, twin]) == [None, *first.read_captions(puzzles[:1])]
+    assert second.read_sam([blank, twin])[1].tolist() == [[0] * 4, [1] * 4]
+
+
+@pytest.mark.parametrize(
+    ("override", "changed"),
+    [
+        ("captions.caption_prompt=Look.", {"captions"}),
+        ("captions.pairs_tokens=5", {"captions"}),
+        ("captions.model={models}/qwen3", {"captions"}),
+        ("sam.grid=4", {"sam"}),
+        ("data.crop=true", {"captions", "sam"}),
+        ("precision=bf16", {"captions", "sam"}),
+        ("captions.batch_size=1", set()),
+    ],
+)
+def test_a_setting_changes_the_keys_of_just_what_it_affects(perceive, models, override, changed):
+    before, after = perceive(), perceive(override.format(models=models))
+    assert {k for k in ("captions", "sam") if getattr(before, k).folder != getattr(after, k).folder} == changed
+
+
+def test_a_limit_spreads_over_the_roots_and_excuses_the_rest(perceive, puzzles):
+    limited = perceive("captions.limit=2")
+    limited.fill_captions()
+    limited.require_captions("the command")
+    assert [p.id for p, caption in zip(puzzles, limited.read_captions(puzzles), strict=True) if caption] == [
+        "201/1",
+        "202/1",
+    ]
+    with pytest.raises(InputError, match=r"(?s)38 of 40 .*the command"):
+        perceive().require_captions("the command")

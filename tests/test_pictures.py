@@ -1,0 +1,46 @@
+import pytest
+from PIL import Image, ImageChops
+
+from smart_solver.errors import InputError
+from smart_solver.pictures import open_picture, prepare_picture
+
+BLACK, WHITE = (0, 0, 0), (255, 255, 255)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_a_black_line_on_a_transparent_ground_is_black_on_white(tmp_path, mode):
+    picture = Image.new(mode, (4, 4), 0)
+    if mode == "P":
+        picture.putpalette([0] * 6)
+        picture.info["transparency"] = 0
+    picture.putpixel((1, 1), {"RGBA": (0, 0, 0, 255), "LA": (0, 255), "P": 1}[mode])
+    picture.save(tmp_path / "line.png")
+    opened = open_picture(tmp_path / "line.png")
+    assert (opened.getpixel((1, 1)), opened.getpixel((0, 0))) == (BLACK, WHITE)
+
+
+def test_exif_rotation_is_applied(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (40, 20)).save(tmp_path / "photo.jpg", exif=exif)
+    assert open_picture(tmp_path / "photo.jpg").size == (20, 40)
+
+
+def test_sixteen_bit_greys_keep_their_shade(tmp_path):
+    Image.new("I;16", (2, 2), 128 * 256).save(tmp_path / "grey.png")
+    assert open_picture(tmp_path / "grey.png").getpixel((0, 0)) == (128, 128, 128)
+
+
+def test_cropping_enlarges_the_content_without_stretching_it(tmp_path):
+    picture = Image.new("RGB", (200, 200), "white")
+    picture.paste("black", (80, 90, 120, 110))
+    picture.save(tmp_path / "small.png")
+    left, top, right, bottom = ImageChops.invert(prepare_picture(tmp_path / "small.png", 106, crop=True)).getbbox()
+    assert (right - left, bottom - top) == (100, 50)
+    assert prepare_picture(tmp_path / "small.png", 200, crop=False).tobytes() == picture.tobytes()
+
+
+def test_a_picture_cut_short_is_broken(tmp_path, puzzles):
+    (tmp_path / "half.png").write_bytes(puzzles[0].picture.read_bytes()[:600])
+    with pytest.raises(InputError, match="broken"):
+        open_picture(tmp_path / "half.png")

@@ -1,0 +1,137 @@
+import csv
+from dataclasses import replace
+
+import pytest
+import torch
+from lightning import Callback
+from safetensors.torch import load_file
+
+from smart_solver.errors import InputError, StageError
+from smart_solver.runs import Run
+from smart_solver.solvers.routed import RoutedSolver
+from smart_solver.training.batches import Batches
+from smart_solver.training.fit import fit
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Run(tmp_path / "run")
+
+
+def snapshot(tensors):
+    return {name: tensor.detach().cpu().clone() for name, tensor in dict(tensors).items()}
+
+
+@pytest.mark.parametrize("name", ["key", "value"])
+@pytest.mark.parametrize("kind", [[], ["solver.instructblip=null"]], ids=["whole", "assembled"])
+def test_eight_puzzles_are_overfitted_and_decode_right(build_experts, puzzles, run, name, kind):
+    eight = [replace(puzzle, question=f"{number} {puzzle.question}") for number, puzzle in enumerate(puzzles[-8:])]
+    rates = ["train.rate=2e-3", "train.lora_rate=3e-3", "train.epochs=150", "train.dropout=false"]
+    experts = build_experts(*kind, *rates, "train.batch_size=8", "train.global_batch_size=8")
+
+    fit(experts, name, eight, [], run)
+
+    predictions = RoutedSolver(experts, name).solve(eight)
+    assert [prediction.choice for prediction in predictions] == [puzzle.answer for puzzle in eight]
+    if name == "value":
+        assert [prediction.generated for prediction in predictions] == [puzzle.answer_text for puzzle in eight]
+
+
+@pytest.mark.parametrize("name", ["key", "value"])
+def test_with_a_bf16_backbone_tiny_steps_move_one_models_tensors_and_no_others(build_experts, puzzles, run, name):
+    experts = build_experts("precision=bf16", "train.rate=1e-6", "train.lora_rate=1e-6", "train.weight_decay=0")
+    model, states = experts.model, set()
+    for tensor_name, tensor in model.trained(name).items():
+        if "lora_B" in tensor_name:
+            torch.nn.init.normal_(tensor, std=0.02)
+    before, own_before = snapshot(model.named_parameters()), snapshot(model.trained(name))
+
+    class Watch(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            states.update(value.dtype for state in trainer.optimizers[0].state.values() for value in state.values())
+
+    fit(experts, name, puzzles[:4], [], run, [Watch()])
+
+    saved, own = run.load_weights(name), {id(tensor) for tensor in model.trained(name).values()}
+    assert model.vit.dtype == model.t5.shared.weight.dtype == torch.bfloat16
+    assert states == {tensor.dtype for tensor in saved.values()} == {torch.float32}
+    for part in ("lora_A", "lora_B", "query_tokens", "crossattention", "sam_projection", "language_projection"):
+        assert any(part in key and not torch.equal(saved[key], own_before[key]) for key in saved), part
+    assert all(torch.equal(t.cpu(), before[key]) for key, t in model.named_parameters() if id(t) not in own)
+
+
+def test_a_checkpoint_holds_no_frozen_tensor_and_loads_strictly(build_experts, puzzles, run):
+    trained, fresh = build_experts("train.rate=1e-2", "train.lora_rate=1e-2"), build_experts()
+    fit(trained, "value", puzzles[:8], [], run)
+    weights = run.load_weights("value")
+    assert all(name.startswith("connector.") or ".lora_" in name for name in weights)
+
+    assert RoutedSolver(fresh, "value").solve(puzzles[:2]) != RoutedSolver(trained, "value").solve(puzzles[:2])
+    fresh.load(run, "value")
+    assert RoutedSolver(fresh, "value").solve(puzzles[:2]) == RoutedSolver(trained, "value").solve(puzzles[:2])
+
+    del weights["connector.query_tokens"]
+    with pytest.raises(InputError, match="query_tokens is missing"):
+        fresh.model.load_trained("value", weights)
+
+
+@pytest.mark.parametrize("dropout", [True, False])
+def test_modes_inside_a_step_also_after_validation(build_experts, puzzles, run, dropout):
+    experts, modes = build_experts("train.epochs=2", f"train.dropout={dropout}"), []
+    model = experts.model
+    watched = (model.connectors["key"].qformer, model.t5.get_encoder(), model.vit)
+    watched[0].register_forward_hook(lambda *_: modes.append(tuple(module.training for module in watched)))
+
+    fit(experts, "key", puzzles[:4], puzzles[4:6], run)
+
+    assert modes == [(dropout, dropout, False), (False, False, False)] * 2
+    with (run.logs / "key" / "version_0" / "metrics.csv").open() as log:
+        assert {"loss", "rate", "lora_rate", "val_accuracy", "val_loss"} <= set(next(csv.reader(log)))
+
+
+def test_a_nan_loss_stops_training_and_spares_the_last_good_checkpoint(build_experts, puzzles, run):
+    experts, good = build_experts("train.save_every=1"), {}
+
+    class Poison(Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            if index == 2:
+                good.update(snapshot(module.trained))
+                module.trained["connector.query_tokens"].data.fill_(torch.nan)
+
+    with pytest.raises(StageError, match="not a number at step 3"):
+        fit(experts, "key", puzzles[:20], [], run, [Poison()])
+
+    torch.testing.assert_close(load_file(run.weights("key", finished=False)), good, atol=0, rtol=0)
+    assert not run.weights("key").exists()
+
+
+def test_accumulation_gives_the_weights_of_one_large_batch(build_experts, puzzles, tmp_path):
+    def weights(batch_size):
+        sizes = (f"train.batch_size={batch_size}", "train.global_batch_size=8", "train.epochs=3")
+        experts, run = build_experts(*sizes, "train.dropout=false"), Run(tmp_path / str(batch_size))
+        start = snapshot(experts.model.trained("value"))["connector.language_projection.weight"]
+        fit(experts, "value", puzzles[16:24], [], run)
+        return run.load_weights("value")["connector.language_projection.weight"] - start
+
+    whole, accumulated = weights(8), weights(2)
+    assert whole.abs().max() > 1e-5
+    torch.testing.assert_close(accumulated, whole, atol=2e-7, rtol=0)
+
+
+def test_batches_hold_every_puzzle_once_pad_little_and_still_mix_the_roots(build_experts, puzzles):
+    many = [
+        replace(puzzles[0], id=f"{root}/{number}", group=str(root), question="ball " * 4 * root)
+        for root in range(1, 41)
+        for number in range(40)
+    ]
+    stream = Batches(build_experts("train.batch_size=16", "train.global_batch_size=16"), "key", many, epochs=2)
+    batches = list(stream.grouped())
+    first, second = ([e.puzzle.id for batch in epoch for e in batch] for epoch in (batches[:100], batches[100:]))
+
+    assert len(batches) == len(stream)
+    assert sorted(first) == sorted(second) == sorted(puzzle.id for puzzle in many)
+    assert first != second
+    assert batches == list(stream.grouped())
+    padded = sum(len(batch) * max(len(e.prompt) for e in batch) for batch in batches)
+    assert padded < 1.1 * sum(len(e.prompt) for batch in batches for e in batch)
+    assert sum(len({e.puzzle.group for e in batch}) for batch in batches) > 3 * len(batches)
