@@ -79,6 +79,7 @@ def _run(settings: Settings, sizes: Sizes, puzzles: list[Puzzle], stages: list[s
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(settings, replace(sizes, repeats=repeats or sizes.repeats), puzzles, Path(scratch))
+        bench.compiles = bench.machine.can_compile
         card = f"{torch.cuda.get_device_name()}, " if bench.machine.is_gpu else ""
         print(
             f"{card}{CORES} cores, torch {torch.__version__}, transformers {transformers.__version__}. "

@@ -38,6 +38,8 @@ class Bench:
     sizes: Sizes
     puzzles: Sequence[Puzzle]
     scratch: Path
+    compiles: bool = False
+    """Whether to time the compiled path too, which long jobs take."""
 
     @cached_property
     def machine(self) -> Machine:

@@ -72,15 +72,16 @@ def sam(bench: Bench) -> None:
         return float((first["ours"] - first["stock"]).norm() / first["stock"].norm())
 
     flops = count_flops(lambda: list(encoder.encode(pictures[:1])))
-    if bench.machine.can_compile:  # As a long job does, whose length hides the time to compile.
+    rivals = [Rival("smart-solver, short job", len(pictures), torch.compiler.set_stance("force_eager")(ours))]
+    if bench.compiles:
         encoder.compile()
         ours()
-        stock()
-    fast = Rival("smart-solver", len(pictures), ours)
+        rivals.append(Rival("smart-solver, long job (compiled)", len(pictures), ours))
+    fast = rivals[-1]
     race(
         f"SAM tokens at {size} pixels",
         Rival("Stock, fp32, one at a time", len(few), stock),
-        fast,
+        *rivals,
         repeats=bench.sizes.repeats,
         notes=lambda: (
             f"{bench.share(flops, fast.rate)} The first picture's tokens differ by {error():.1e} of their norm."

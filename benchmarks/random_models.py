@@ -91,6 +91,8 @@ def save_qwen(
         vision_end_token_id=ids["<|vision_end|>"],
     )
     model = getattr(hf, f"{family}ForConditionalGeneration")._from_config(config, dtype=dtype)
+    # Stock `generate` cannot take a second turn after a reply that names a picture slot.
+    model.lm_head.weight.data[[config.image_token_id, config.video_token_id]] = 0
     model.generation_config = hf.GenerationConfig(repetition_penalty=1.05, **stops)
     model.save_pretrained(folder)
     pictures = hf.Qwen2VLImageProcessor(patch_size=config.vision_config.patch_size)

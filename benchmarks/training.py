@@ -52,7 +52,7 @@ def training(bench: Bench) -> None:
         )
 
     raw, flops, items = _validation_loss(experts, val), _flops_each(experts, train), len(train) * settings.train.epochs
-    if bench.machine.can_compile:  # As a long job does, whose length hides the time to compile.
+    if bench.machine.is_gpu and bench.compiles:  # As a long job does, whose length hides the time to compile.
         experts.model.compile_blocks()
         print(f"\nA first training, which compiles, took {timed('ours'):.0f} s.")
         losses["ours"].clear()

@@ -1,12 +1,23 @@
 """The device and precision that the settings come to on this machine."""
 
+import ctypes
+import platform
 import shutil
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from smart_solver.config import Settings
 from smart_solver.errors import InputError
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
+GLIBC_SETTLED = {M_TRIM_THRESHOLD: 64 * 2**20, M_MMAP_THRESHOLD: 32 * 2**20, M_MMAP_MAX: 65536}
+"""Where glibc's self-adjusting limits end up, by mallopt(3). Setting one stops the adjusting."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +35,28 @@ class Machine:
 
     @property
     def can_compile(self) -> bool:
-        """Triton builds its launchers with a C compiler, which slim containers lack."""
-        return self.is_gpu and shutil.which("gcc") is not None
+        """`torch.compile` needs a compiler and Python's headers, which slim containers lack."""
+        headers = Path(sysconfig.get_path("include"), "Python.h")
+        return sys.platform == "linux" and headers.exists() and bool(shutil.which("gcc" if self.is_gpu else "g++"))
+
+    @contextmanager
+    def reusing_memory(self) -> Iterator[None]:
+        """Keeps freed memory for the next tensor.
+
+        glibc hands every block over 32 MiB back to the kernel, and faulting it in again takes a fifth of SAM's time.
+        """
+        if self.is_gpu or platform.libc_ver()[0] != "glibc":
+            yield
+            return
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, -1)
+        try:
+            yield
+        finally:
+            for option, value in GLIBC_SETTLED.items():
+                libc.mallopt(option, value)
+            libc.malloc_trim(0)
 
 
 def choose_machine(settings: Settings) -> Machine:

@@ -31,14 +31,14 @@ class LocalChat:
         self.model = hub.load_weights(AutoModelForImageTextToText, name, dtype=machine.dtype).to(machine.device)
         if self.model.config.is_encoder_decoder:
             raise InputError(f"{name}: an encoder-decoder model cannot carry a conversation here; use a server for it")
-        self._batch_size = batch_size
+        self._machine, self._batch_size = machine, batch_size
 
     def converse(self, pictures: Sequence[LazyPicture], turns: Sequence[Turn]) -> Iterator[list[Reply]]:
         opening, bridges = self.script(turns)
         limits = [turn.max_tokens for turn in turns]
         for inputs in ahead(partial(self._encode, opening), chunks(pictures, self._batch_size), threads=1):
             rows = [Row(bridges, limits, self.stops) for _ in inputs["input_ids"]]
-            with torch.inference_mode():
+            with torch.inference_mode(), self._machine.reusing_memory():
                 self.model.generate(
                     **inputs.to(self.model.device, self.model.dtype),
                     custom_generate=decode_rows,

@@ -60,8 +60,9 @@ class SamEncoder:
         batch_size = self._sam.batch_size if self._machine.is_gpu or self._sam.picture_size < 512 else 1
         load = partial(load_pixels, size=self._sam.picture_size, crop=self._crop)
         pixels = ahead(load, pictures, depth=max(THREADS, 4 * batch_size))
-        for batch in chunks(pictures, batch_size):
-            yield from self.tokens(torch.stack([next(pixels) for _ in batch]))
+        with self._machine.reusing_memory():
+            for batch in chunks(pictures, batch_size):
+                yield from self.tokens(torch.stack([next(pixels) for _ in batch]))
 
     @torch.inference_mode()
     def tokens(self, pixels: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ class RoutedSolver:
         size = WINDOW_BATCHES * self.experts.settings.solver.batch_size
         loaded = ahead(vit.load, puzzles, depth=size)
         predictions: list[Prediction] = []
-        with progress_bar(self.title, len(puzzles), "puzzles") as bar:
+        with self.experts.percepts.machine.reusing_memory(), progress_bar(self.title, len(puzzles), "puzzles") as bar:
             for window in chunks(puzzles, size):
                 found = {}
                 for position, prediction in self._solve_window(window, vit.finish(list(islice(loaded, len(window))))):

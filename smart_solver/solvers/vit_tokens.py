@@ -64,5 +64,6 @@ class VitTokens:
     def _encode(self, pictures: Sequence[Path]) -> Iterator[bytes]:
         size = self._settings.solver.batch_size
         pixels = ahead(self._pixels, pictures, depth=2 * size)
-        for batch in chunks(pictures, size):
-            yield from map(to_bytes, self._model.see(torch.stack([next(pixels) for _ in batch])).cpu())
+        with self._percepts.machine.reusing_memory():
+            for batch in chunks(pictures, size):
+                yield from map(to_bytes, self._model.see(torch.stack([next(pixels) for _ in batch])).cpu())

@@ -42,12 +42,13 @@ def fit(
     batches = Batches(experts, name, train, settings.epochs)
     accumulate = (settings.global_batch_size or settings.batch_size) // settings.batch_size
     module = ExpertModule(experts, name, steps=math.ceil(len(batches) / accumulate))
-    if experts.percepts.machine.can_compile and len(batches) >= COMPILE_FROM:
+    machine = experts.percepts.machine
+    if machine.is_gpu and machine.can_compile and len(batches) >= COMPILE_FROM:
         experts.model.compile_blocks()
     torch.manual_seed(experts.settings.seed)
     for chatty in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
-    with warnings.catch_warnings(), _Progress(name, len(batches)) as progress:
+    with machine.reusing_memory(), warnings.catch_warnings(), _Progress(name, len(batches)) as progress:
         # Lightning's advice on loaders, modes and unused devices does not apply to these batches.
         warnings.filterwarnings("ignore", module="lightning")
         Trainer(
