@@ -32,7 +32,7 @@ STAGES: dict[str, Callable[[Bench], None]] = {
     "training": training.training,
     "challenge": paper_size.challenge,
 }
-SMALL = Sizes(alone=2, captions=32, sam=1, answers=64, training=96, validation=32)
+SMALL = Sizes(alone=3, captions=64, sam=1, answers=64, training=96, validation=32)
 PAPER_ON_A_GPU = Sizes(alone=1, captions=256, sam=128, answers=256, training=512, validation=32)
 PAPER_ON_A_CPU = Sizes(alone=1, captions=2, sam=1, answers=2, training=2, validation=1, repeats=1)
 

@@ -39,7 +39,7 @@ def captions(bench: Bench) -> None:
     race(
         "Captions",
         Rival("Stock, one at a time", sizes.alone, lambda: stock(pictures[: sizes.alone], 1)),
-        Rival("Stock, in a batch", len(batch), lambda: stock(batch, len(batch))),
+        Rival("Stock, in a batch (timed once)", len(batch), lambda: stock(batch, len(batch)), once=True),
         fast,
         repeats=sizes.repeats,
         notes=lambda: (

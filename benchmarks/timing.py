@@ -24,6 +24,8 @@ class Rival:
     items: int
     work: Callable[[], object]
     prepare: Callable[[], object] = lambda: None
+    once: bool = False
+    """For a slow rival that is only there for comparison."""
     seconds: list[float] = field(default_factory=list)
     peak_gb: float = 0
 
@@ -45,7 +47,8 @@ def race(title: str, baseline: Rival, *others: Rival, repeats: int, notes: Calla
     """Prints a Markdown table. Rivals take turns, so that a drift in the machine's speed falls on all alike."""
     for _ in range(repeats):
         for rival in (baseline, *others):
-            rival.run()
+            if not (rival.once and rival.seconds):
+                rival.run()
     print(
         f"\n### {title}\n\n| | Items | A second (median of {repeats}) | Range | Ratio | Peak GB |"
         + "\n"

@@ -49,7 +49,7 @@ class CaptionSettings:
     caption_prompt: str = "Now describe the picture in detail."
     pairs_tokens: int = bounded(96, 1, 8192)
     caption_tokens: int = bounded(96, 1, 8192)
-    batch_size: int = bounded(32, 1)
+    batch_size: int = bounded(64, 1)
     server: ServerSettings = field(default_factory=ServerSettings)
 
 
