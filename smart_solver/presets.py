@@ -64,7 +64,7 @@ def _file_layers(config: str | Path) -> list[tuple[str, DictConfig]]:
         raise InputError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(layer, DictConfig):
         raise InputError(f"{path}: expected `name: value` lines")
-    base = layer.pop("preset", None)
+    base = str(layer.pop("preset")).lower() if "preset" in layer else None
     if base is not None and base not in names:
         raise InputError(f"{path}: no preset is called {base!r}; choose from {', '.join(names)}")
     return [*(_file_layers(base) if base else []), (str(path), layer)]

@@ -66,6 +66,7 @@ def test_a_file_as_a_spreadsheet_saves_it_reads_like_the_clean_one(tmp_path, sav
         (CLEAN.replace("Question", "Text"), r"no header with the column\(s\) question"),
         (CLEAN.replace("Note", "answer"), "'answer' appears twice"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.replace("Note", "Weight").replace(",B,\n", ",B,2\n"), "line 3: the weight is empty"),
         (HEADER, "no puzzles"),
     ],
     ids=lambda value: str(value)[-30:],

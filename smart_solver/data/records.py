@@ -70,7 +70,8 @@ def to_puzzles(
     """Each record comes with its place, for messages; a string in its stead says why it could not be read."""
     puzzles: list[Puzzle] = []
     places: dict[str, str] = {}
-    problems, unanswered = [], []
+    problems = []
+    gaps: dict[str, list[str]] = {"answer": [], "weight": []}
     for place, record in records:
         try:
             if isinstance(record, str):
@@ -82,10 +83,12 @@ def to_puzzles(
             problems.append(f"{place}: {error}")
             continue
         puzzles.append(puzzle)
-        if puzzle.answer is None:
-            unanswered.append(place)
-    if len(unanswered) < len(puzzles):
-        problems += [f"{place}: the answer is empty, though other puzzles have one" for place in unanswered]
+        for column, empty in gaps.items():
+            if not record.get(column):
+                empty.append(place)
+    for column, empty in gaps.items():
+        if len(empty) < len(puzzles):
+            problems += [f"{place}: the {column} is empty, though other puzzles have one" for place in empty]
     if problems:
         raise InputError(*problems)
     return puzzles

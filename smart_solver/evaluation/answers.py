@@ -38,6 +38,8 @@ def require_replaceable(path: Path) -> None:
 def read_answers(path: Path) -> list[Prediction]:
     """Either kind of file. A submission's answers have no source."""
     text = read_text(path)
+    if not text.strip():
+        raise InputError(f"{path}: the file is empty")
     is_submission = re.search(r'(?<!\\)"VLAR"\s*:', text)
     lines = ((f"{path}, line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
     entries: Iterable[tuple[str, Any]] = parse_items(path, text) if is_submission else lines
