@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 
 from smart_solver.cache import Store, digest
@@ -13,12 +13,16 @@ from smart_solver.picture_index import file_digest, file_stamp
 
 
 def pin(model: str) -> str:
-    """A name that means the same model tomorrow and from any folder: an absolute path, or `id@commit`."""
+    """A name that means the same model tomorrow and from any folder: an absolute path, or `id@commit`.
+
+    A model already downloaded keeps its commit, or an edit to its card on the hub would orphan days of captions.
+    """
     if (folder := Path(model).expanduser()).is_dir():
         return str(folder.resolve())
     name, _, revision = model.partition("@")
     try:
-        config = hf_hub_download(name, "config.json", revision=revision or None)
+        known = try_to_load_from_cache(name, "config.json", revision=revision or None)
+        config = known if isinstance(known, str) else hf_hub_download(name, "config.json", revision=revision or None)
     except (EntryNotFoundError, HfHubHTTPError, HFValidationError, OSError) as error:
         raise InputError(f"{model}: not a folder, and the hub did not serve it ({_reason(error)})") from error
     return f"{name}@{Path(config).parent.name}"
@@ -52,8 +56,8 @@ def fingerprint(model: str, cache_dir: str | Path) -> str:
 
 def load(loader: Any, model: str, **options: Any) -> Any:
     """`loader.from_pretrained`, which never runs a repository's own code."""
-    folder = Path(model).expanduser()
-    name, _, revision = (str(folder), "", "") if folder.is_dir() else model.partition("@")
+    pinned = pin(model)
+    name, _, revision = (pinned, "", "") if Path(pinned).is_dir() else pinned.partition("@")
     try:
         return loader.from_pretrained(name, revision=revision or "main", trust_remote_code=False, **options)
     except (OSError, ValueError) as error:

@@ -204,6 +204,7 @@ def _train(target: Run, percepts: "Percepts", splits: Splits) -> "Experts":
 
     routing = percepts.settings.solver.routing
     experts = Experts(percepts, experts_for(routing))
+    experts.prompter.check(puzzle for puzzles in splits for puzzle in puzzles)
     for name in experts_for(routing):
         if target.weights(name).exists():
             log.info("The %s model is already trained.", name)

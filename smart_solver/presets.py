@@ -16,6 +16,8 @@ from smart_solver.config import KEY_VARIABLE, Settings
 from smart_solver.errors import InputError
 from smart_solver.files import read_text
 
+T5_LAYERS = ("q", "k", "v", "o", "wi", "wi_0", "wi_1", "wo")
+
 _PACKAGE = Path(__file__).parent
 # A wheel carries the presets inside the package; a checkout keeps them beside it.
 PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -59,7 +61,8 @@ def _file_layers(config: str | Path) -> list[tuple[str, DictConfig]]:
     if not path.is_file():
         raise InputError(f"{config}: neither a preset ({', '.join(names)}) nor a YAML file")
     try:
-        layer = OmegaConf.create(read_text(path))
+        text = read_text(path)
+        layer = OmegaConf.create(text) if isinstance(yaml.safe_load(text), dict) else None
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise InputError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(layer, DictConfig):
@@ -73,10 +76,20 @@ def _file_layers(config: str | Path) -> list[tuple[str, DictConfig]]:
 def _override_layer(override: str) -> tuple[str, DictConfig]:
     if "=" not in override:
         raise InputError(f"{override!r}: a setting is written key=value, as in train.epochs=3")
+    name, _, value = override.partition("=")
     try:
+        # YAML would end a path or a prompt at ` #`, and read the folder `1.10` as a number.
+        if name in _text_settings() and value != "null" and not value.startswith(('"', "'")):
+            layer = OmegaConf.create()
+            OmegaConf.update(layer, name, _escape(value))
+            return name, layer
         return override, OmegaConf.from_dotlist([override])
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise InputError(f"{override}: cannot read the value; quote it, as in key='\"text\"'") from error
+
+
+def _text_settings() -> set[str]:
+    return {name for name, _, entry in _walk(Settings()) if entry.type in (str, str | None)}
 
 
 def _merge(settings: DictConfig, layer: DictConfig, place: str) -> DictConfig:
@@ -123,8 +136,8 @@ def _contradictions(settings: Settings) -> Iterator[str]:
         yield "solver.value_rule=nearest needs solver.generate_values=true"
     if solver.parts.qformer_width % solver.parts.qformer_heads:
         yield "solver.parts.qformer_width must be a multiple of solver.parts.qformer_heads"
-    if not solver.lora.targets:
-        yield "solver.lora.targets: name at least one of T5's linear layers, such as [q,v]"
+    if not solver.lora.targets or any(str(name).rpartition(".")[2] not in T5_LAYERS for name in solver.lora.targets):
+        yield f"solver.lora.targets={solver.lora.targets}: name one or more of T5's layers {', '.join(T5_LAYERS)}"
     # The address is saved with the run, so it may hold no password or query. It is not echoed, for the same reason.
     if (url := settings.captions.server.url) is not None and not re.fullmatch(r"https?://[^\s@?#]+", url):
         yield f"captions.server.url: expected http(s)://HOST:PORT/v1; a key goes in the variable {KEY_VARIABLE}"

@@ -66,6 +66,8 @@ class Run:
         if any(self.folder.glob("*.safetensors")):
             free = (*PLACEMENT, "data.path", "shuffle_control")
             differences = _differences(self.settings(), settings, free)
+            if bool(self.settings().captions.server.url) != bool(settings.captions.server.url):
+                differences.append("one takes its captions from a server, and the other does not")
             if self._read_record().get("data") != data:
                 differences.append("the puzzles or their pictures differ")
             if differences:

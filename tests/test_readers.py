@@ -67,6 +67,10 @@ def test_a_file_as_a_spreadsheet_saves_it_reads_like_the_clean_one(tmp_path, sav
         (CLEAN.replace("Note", "answer"), "'answer' appears twice"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (CLEAN.replace("Note", "Weight").replace(",B,\n", ",B,2\n"), "line 3: the weight is empty"),
+        (CLEAN.replace("How many?", '"How').replace("one?", '7"'), "line 2: a quoted cell runs on"),
+        (CLEAN.replace("Note", "Weights"), "the column 'weights' would be ignored"),
+        (CLEAN.replace("Answer", "Correct answer"), "call it 'answer'"),
+        (CLEAN.replace(",Note", ",,").replace("How many?", "Well, how?"), "11 cells under 9 columns"),
         (HEADER, "no puzzles"),
     ],
     ids=lambda value: str(value)[-30:],
@@ -92,7 +96,12 @@ def test_a_link_cannot_lead_out_of_the_data_folder(tmp_path):
 
 @pytest.mark.parametrize(
     ("cells", "options"),
-    [(",,,,", tuple("ABCDE")), ("x,,y,z,w", ("x", "", "y", "z", "w")), ("yes,no,,,", ("yes", "no"))],
+    [
+        (",,,,", tuple("ABCDE")),
+        ("x,,y,z,w", ("x", "", "y", "z", "w")),
+        ("yes,no,,,", ("yes", "no")),
+        ("w,x,y,z,", tuple("wxyz")),
+    ],
 )
 def test_blank_options(tmp_path, cells, options):
     assert read(tmp_path, f"{HEADER}\n1,Q?,a.png,{cells},B,\n")[0].options == options

@@ -56,6 +56,7 @@ def test_by_skill_by_root_values_and_the_router():
     ("value", "options", "expected"),
     [
         ("7", ["1", "6", "8"], 1),
+        ("07", ["7", "07"], 1),
         ("4", ["4", "4"], 0),
         ("impossible", ["3", "Impossible"], 1),
         ("9", ["Impossible", "3"], 1),

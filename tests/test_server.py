@@ -32,7 +32,7 @@ def mock(monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            server.requests.append((self.headers["Authorization"], request))
+            server.requests.append((self.headers, request))
             status, body = server.reply(request)
             self.send_response(status)
             self.send_header("Content-Type", "text/html" if isinstance(body, str) else "application/json")
@@ -62,8 +62,8 @@ def test_the_second_turn_has_the_first_as_history_and_as_text(mock, perceive, pu
     [caption] = captions_of(perceive(mock.setting, puzzles=puzzles[:1]), puzzles[:1])
 
     assert (caption.pairs, caption.text, caption.cut) == ("See <image>.", "A shape.", False)
-    (key, first), (_, second) = mock.requests
-    assert key == f"Bearer {KEY}"
+    (headers, first), (_, second) = mock.requests
+    assert headers["Authorization"] == f"Bearer {KEY}"
     assert first["messages"][0]["content"][0]["image_url"]["url"].startswith("data:image/png;base64,")
     assert second["messages"][:2] == [
         *first["messages"],
@@ -72,11 +72,13 @@ def test_the_second_turn_has_the_first_as_history_and_as_text(mock, perceive, pu
     assert set(second) == {"model", "messages", "max_tokens", "temperature"}
 
 
-def test_an_openai_key_is_not_sent(mock, perceive, puzzles, monkeypatch):
+def test_what_is_meant_for_openai_is_not_sent(mock, perceive, puzzles, monkeypatch):
     monkeypatch.delenv(KEY_VARIABLE)
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    for variable in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(variable, KEY)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"X-Gateway: {KEY}\nAuthorization: Bearer {KEY}")
     perceive(mock.setting, puzzles=puzzles[:1]).fill_captions()
-    assert {key for key, _ in mock.requests} == {"Bearer none"}
+    assert [KEY in str(headers) for headers, _ in mock.requests] == [False, False]
 
 
 def test_concurrency_reaches_its_bound_and_no_more(mock, perceive, puzzles):

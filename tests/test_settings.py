@@ -33,6 +33,7 @@ def test_a_file_builds_on_a_preset_and_overrides_come_last(tmp_path):
         ("train.rate=.nan", "train.rate"),
         ("solver.routing=random", "solver.routing"),
         ("precision=fp16", "overflows"),
+        ("solver.lora.targets=[q,query]", "T5's layers"),
         ("epochs", "key=value"),
         ("train.global_batch_size=20", "multiple"),
         ("captions.server.url=http://me:secret@127.0.0.1/v1", "SMART_SOLVER_API_KEY"),
@@ -57,3 +58,15 @@ def test_saved_settings_read_back_whatever_a_prompt_holds(tmp_path_factory, prom
 def test_the_docs_list_exactly_the_settings():
     page = (Path(__file__).parents[1] / "docs" / "settings.md").read_text(encoding="utf-8")
     assert set(re.findall(r"^\| `([a-z_.0-9]+)` \|", page, re.MULTILINE)) == set(flatten(Settings()))
+
+
+@pytest.mark.parametrize("path", ["Set #1/a.csv", "2024_01", "1.10", "a: b", "${x}"])
+def test_text_is_taken_as_typed(path):
+    assert load_settings("small", [f"data.path={path}"]).data.path == path
+
+
+@pytest.mark.parametrize("content", ["42", "", "- a"])
+def test_a_file_that_holds_no_settings_is_refused(tmp_path, content):
+    (tmp_path / "mine.yaml").write_text(content)
+    with pytest.raises(InputError, match="expected `name: value` lines"):
+        load_settings(tmp_path / "mine.yaml")

@@ -105,7 +105,7 @@ def test_the_two_models_share_the_backbone_and_own_the_rest(build_experts):
     assert all(name.startswith(("vit.", "t5.")) and not tensor.requires_grad for name, tensor in frozen)
 
 
-@pytest.mark.parametrize("targets", ["[q,query]", "[lm_head]", "[SelfAttention]"])
+@pytest.mark.parametrize("targets", ["[q,wi]", "[Attention.q]"])
 def test_a_wrong_lora_target_is_refused(build_experts, targets):
     with pytest.raises(InputError, match="T5 has no layer called"):
         build_experts(f"solver.lora.targets={targets}")

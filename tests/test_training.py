@@ -1,4 +1,5 @@
 import csv
+import signal
 from dataclasses import replace
 
 import pytest
@@ -135,3 +136,13 @@ def test_batches_hold_every_puzzle_once_pad_little_and_still_mix_the_roots(build
     padded = sum(len(batch) * max(len(e.prompt) for e in batch) for batch in batches)
     assert padded < 1.1 * sum(len(e.prompt) for batch in batches for e in batch)
     assert sum(len({e.puzzle.group for e in batch}) for batch in batches) > 3 * len(batches)
+
+
+def test_training_that_a_scheduler_stops_is_not_a_success(build_experts, puzzles, run):
+    class Terminate(Callback):
+        def on_train_batch_start(self, *_):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(StageError, match="stopped at step 1"):
+        fit(build_experts(), "key", puzzles[:20], [], run, [Terminate()])
+    assert not run.weights("key").exists()

@@ -27,9 +27,14 @@ class ServerChat:
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"{KEY_VARIABLE} holds characters that no key has")
-        self._client = openai.OpenAI(
-            base_url=server.url, api_key=self._key or NO_KEY, timeout=server.timeout, max_retries=server.retries
-        )
+        # The client would pass the account and headers in OPENAI_* on to this server, whoever runs it.
+        hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("OPENAI_")}
+        try:
+            self._client = openai.OpenAI(
+                base_url=server.url, api_key=self._key or NO_KEY, timeout=server.timeout, max_retries=server.retries
+            )
+        finally:
+            os.environ.update(hidden)
 
     def converse(self, pictures: Sequence[LazyPicture], turns: Sequence[Turn]) -> Iterator[list[Reply]]:
         # Queued deeper than the threads, so that one slow reply does not leave the others idle.

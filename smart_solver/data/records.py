@@ -121,7 +121,7 @@ def check_text(question: str, options: Sequence[str]) -> None:
 def _to_puzzle(record: Record, source: str, pictures: PictureFolder, root: Root | None) -> Puzzle:
     if not record.get("id"):
         raise ValueError("the id is empty")
-    question, options = record.get("question", ""), _options(record)
+    question, options = record.get("question", ""), _options(record, is_users=source == "csv")
     check_text(question, options)
     answer = parse_letter(record["answer"], len(options)) if record.get("answer") else None
     picture = pictures.locate(record["image"]) if record.get("image") else None
@@ -142,7 +142,7 @@ def _to_puzzle(record: Record, source: str, pictures: PictureFolder, root: Root 
     )
 
 
-def _options(record: Record) -> tuple[str, ...]:
+def _options(record: Record, is_users: bool) -> tuple[str, ...]:
     cells = [record[column] for column in OPTION_COLUMNS if column in record]
     if cells and OPTION_COLUMNS[len(cells) - 1] not in record:
         raise ValueError("the option columns must run from A with no letter left out")
@@ -150,7 +150,8 @@ def _options(record: Record) -> tuple[str, ...]:
         raise ValueError(f"a puzzle has at most {len(LETTERS)} options, A to {LETTERS[-1]}")
     if not any(cells):  # The options are drawn in the picture.
         return LETTERS[: len(cells)]
-    if len(cells) != 5 or cells.count("") > 1:  # One blank among SMART-101's five is a real, empty option.
+    # One blank among SMART-101's five is a real, empty option. At the end of a user's row, it means four options.
+    if len(cells) != 5 or cells.count("") > 1 or (is_users and not cells[-1]):
         while not cells[-1]:
             cells.pop()
         if "" in cells:

@@ -34,7 +34,7 @@ def read_puzzles(path: str | Path) -> list[Puzzle]:
 def read_split(path: str | Path, name: SplitName | None, data: DataSettings, seed: int = 0) -> list[Puzzle]:
     """One split of the puzzles. With no name: all of a single file, and the test split of a folder."""
     puzzles = read_puzzles(path)
-    if name == "all" or (name is None and data.scheme == "puzzle" and Path(path).expanduser().is_file()):
+    if name == "all" or (name is None and data.scheme in ("puzzle", "all") and Path(path).expanduser().is_file()):
         return puzzles
     name = name or "test"
     chosen: list[Puzzle] = getattr(split(puzzles, data, seed), name)

@@ -21,6 +21,7 @@ class Table:
 
     columns: list[str]
     rows: list[tuple[int, list[str]]]
+    separator: str
 
 
 def read_table(path: Path, required: Sequence[str]) -> Table:
@@ -37,7 +38,9 @@ def read_table(path: Path, required: Sequence[str]) -> Table:
     for line, cells in rows[:position]:
         if sum(map(bool, cells)) >= max(2, sum(map(bool, columns)) - 2):
             raise InputError(f"{path}, line {line}: this looks like a row of data, but the header is below it")
-    return Table(columns, rows[position + 1 :])
+    while not columns[-1]:
+        columns.pop()
+    return Table(columns, rows[position + 1 :], separator)
 
 
 def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[str, int]:

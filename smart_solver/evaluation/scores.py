@@ -85,13 +85,12 @@ def _grouped(pairs: Sequence[Pair], name_of: Callable[[Puzzle], str | None]) -> 
 
 def _figures(pairs: Sequence[Pair]) -> Figures:
     marks = [(puzzle, answer is not None and answer.choice == puzzle.answer) for puzzle, answer in pairs]
-    any_generated = any(answer and answer.generated is not None for _, answer in pairs)
     routed = [(p.skill, a.trace) for p, a in pairs if p.skill and a and "routed_skill" in a.trace]
     return Figures(
         puzzles=len(pairs),
         unanswered=sum(answer is None or answer.choice is None for _, answer in pairs),
         accuracy=_percent((1, right) for _, right in marks),
-        s_acc=_percent((1, _value_is_right(*pair)) for pair in pairs) if any_generated else None,
+        s_acc=_percent((1, _value_is_right(*pair)) for pair in pairs),
         wosa=_percent((puzzle.weight, right) for puzzle, right in marks),
         text_wosa=_percent((puzzle.weight, right) for puzzle, right in marks if puzzle.text_only),
         vl_wosa=_percent((puzzle.weight, right) for puzzle, right in marks if not puzzle.text_only),

@@ -15,6 +15,8 @@ def same_value(first: str, second: str) -> bool:
 
 def nearest_option(value: str, options: Sequence[str]) -> int | None:
     """The option that equals `value`, else the nearest numeric one (the first on a tie), else None."""
+    if value in options:
+        return options.index(value)
     for index, option in enumerate(options):
         if same_value(value, option):
             return index

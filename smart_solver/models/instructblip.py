@@ -43,6 +43,8 @@ class FusedInstructBlip(nn.Module):
 
     def compile_blocks(self) -> None:
         """T5's blocks share a few graphs, so this is far quicker than compiling the whole model."""
+        # Each model takes four graphs, and more for a batch of one; past the limit a block would run uncompiled.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
         for block in (*self.t5.encoder.block, *self.t5.decoder.block):
             block.compile(dynamic=True)
 

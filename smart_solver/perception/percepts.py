@@ -56,11 +56,12 @@ class Percepts:
         if len(self._captioned) < len(self._pictures):
             counts = (len(self._captioned), len(self._pictures))
             log.info("Only %d of the %d pictures get a caption (captions.limit).", *counts)
-        fill(self.captions, self._captioned, "Captions", self._write_captions)
+        batch_size = 1 if self.settings.captions.server.url else self.settings.captions.batch_size
+        fill(self.captions, self._captioned, "Captions", self._write_captions, batch_size)
 
     def fill_sam(self) -> None:
         if self.sam is not None:
-            fill(self.sam, self._pictures, "SAM tokens", self._encode_sam)
+            fill(self.sam, self._pictures, "SAM tokens", self._encode_sam, self.settings.sam.batch_size)
 
     def require_captions(self, command: str) -> None:
         if self.captions is not None and (missing := sum(key not in self.captions for key in self._captioned)):
@@ -107,7 +108,11 @@ def _counted(captions: Iterable[Caption]) -> Iterator[bytes]:
 
 
 def fill(
-    store: Store, pictures: dict[bytes, Path], title: str, compute: Callable[[Sequence[Path]], Iterable[bytes]]
+    store: Store,
+    pictures: dict[bytes, Path],
+    title: str,
+    compute: Callable[[Sequence[Path]], Iterable[bytes]],
+    batch_size: int,
 ) -> None:
     """Computes the values that `store` lacks. With none lacking, `compute` is not called and loads no model."""
     missing = {key: path for key, path in pictures.items() if key not in store}
@@ -115,9 +120,11 @@ def fill(
         return
     values = compute(list(missing.values()))  # Loads the model, which the bar's time left should not count.
     with store.writer() as add, progress_bar(title, len(missing), "pictures") as bar:
-        for key, value in zip(missing, values, strict=True):
-            add({key: value})
-            bar.update()
-    del values  # The next stage's model needs the room.
+        # A batch's values arrive at once. Taken singly, the first would be timed, and saved, without the others.
+        entries = zip(missing, values, strict=True)
+        while batch := dict(islice(entries, batch_size)):
+            add(batch)
+            bar.update(len(batch))
+    del values, entries  # The next stage's model needs the room.
     gc.collect()
     torch.cuda.empty_cache()

@@ -37,9 +37,10 @@ class VitTokens:
         shelf = self._store.folder.parent
         shelf.mkdir(parents=True, exist_ok=True)
         spent = sum(shard.stat().st_size for shard in shelf.glob("vit-*/*.safetensors"))
-        room = min(self._settings.cache.vit_gb * 1e9 - spent, shutil.disk_usage(shelf).free / 2)
+        room = min(self._settings.cache.vit_gb * 1e9, (shutil.disk_usage(shelf).free + spent) / 2) - spent
         missing = (item for item in self._percepts.distinct(puzzles).items() if item[0] not in self._store)
-        fill(self._store, dict(islice(missing, max(0, int(room // self._blank.nbytes)))), "ViT tokens", self._encode)
+        fitting = dict(islice(missing, max(0, int(room // self._blank.nbytes))))
+        fill(self._store, fitting, "ViT tokens", self._encode, self._settings.solver.batch_size)
 
     def load(self, puzzle: Puzzle) -> Tensor:
         """Safe in a thread. Stored tokens [tokens, width], or else pixels [size, size, 3] for `finish` to encode."""

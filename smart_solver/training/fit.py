@@ -11,6 +11,7 @@ import torch
 from lightning import Callback, Trainer
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from smart_solver.errors import InputError, StageError
 from smart_solver.progress import progress_bar
@@ -37,7 +38,6 @@ def fit(
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise InputError("training uses one device; start it without torchrun or `fabric run`")
     settings = experts.settings.train
-    experts.prompter.check([*train, *val])
     experts.vit_tokens.keep([*train, *val])
     batches = Batches(experts, name, train, settings.epochs)
     accumulate = (settings.global_batch_size or settings.batch_size) // settings.batch_size
@@ -85,6 +85,10 @@ class _Checkpoints(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._save(pl_module, finished=True)
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        if isinstance(exception, SIGTERMException):  # Lightning would exit with 0, as if all were done.
+            raise StageError(f"the {self._name} model's training was stopped at step {trainer.global_step}")
 
     def _save(self, module: ExpertModule, finished: bool) -> None:
         if not all(tensor.isfinite().all() for tensor in module.trained.values()):

@@ -41,7 +41,7 @@ class ExpertModule(LightningModule):
         if not math.isfinite(self.trainer.callback_metrics["loss"].item()):
             raise StageError(
                 f"the {self._name} model's loss is not a number at step {self.global_step + 1}, so training stopped. "
-                "The last good checkpoint, if there was one, is kept. Try a lower train.rate and train.lora_rate."
+                "The last good checkpoint, if there was one, is kept. Try lower rates, with a new --out."
             )
 
     def validation_step(self, batch: Batch, index: int) -> None:
