@@ -16,6 +16,7 @@ from typer import Argument, Option
 from benchmarks import answering, paper_size, perception, training
 from benchmarks.bench import Bench, Sizes
 from benchmarks.scale import scale
+from smart_solver import pipeline
 from smart_solver.config import DataSettings, Settings
 from smart_solver.data.sources import read_puzzles
 from smart_solver.data.splits import split
@@ -23,6 +24,7 @@ from smart_solver.machine import choose_machine
 from smart_solver.prefetch import CORES
 from smart_solver.presets import load_settings
 from smart_solver.puzzle import Puzzle
+from smart_solver.runs import Run
 
 STAGES: dict[str, Callable[[Bench], None]] = {
     "captions": perception.captions,
@@ -32,7 +34,7 @@ STAGES: dict[str, Callable[[Bench], None]] = {
     "training": training.training,
     "challenge": paper_size.challenge,
 }
-SMALL = Sizes(alone=3, captions=64, sam=1, answers=64, training=96, validation=32)
+SMALL = Sizes(alone=3, captions=64, sam=1, answers=154, training=128, validation=26)
 PAPER_ON_A_GPU = Sizes(alone=1, captions=256, sam=128, answers=256, training=512, validation=32)
 PAPER_ON_A_CPU = Sizes(alone=1, captions=2, sam=1, answers=2, training=2, validation=1, repeats=1)
 
@@ -44,9 +46,11 @@ Repeats = Annotated[int | None, Option(min=1, help="Timings of each rival.", sho
 
 @app.command()
 def small(data: Data, stages: Stages = None, repeats: Repeats = None, cache: Path = Path("build/cache")) -> None:
-    """The small preset's pretrained models. The cache keeps captions and SAM tokens between runs."""
-    settings = load_settings("small", [f"cache.dir={cache}"])
-    _run(settings, SMALL, _puzzles(data, per_root=2), stages or list(STAGES)[:-1], repeats)
+    """The small preset's pretrained models. The cache keeps captions, SAM tokens and a run to answer with."""
+    settings = load_settings("small", [f"cache.dir={cache}", f"data.path={data}/smart101-sample", "data.per_root=2"])
+    stages = stages or list(STAGES)[:-1]
+    trained = pipeline.run(settings, cache / "run").run if "answering" in stages else None
+    _run(settings, SMALL, _puzzles(data, per_root=2), stages, repeats, trained)
 
 
 @app.command()
@@ -73,12 +77,19 @@ def _puzzles(data: Path, per_root: int | None = None) -> list[Puzzle]:
     return random.Random(0).sample(puzzles, len(puzzles))
 
 
-def _run(settings: Settings, sizes: Sizes, puzzles: list[Puzzle], stages: list[str], repeats: int | None) -> None:
+def _run(
+    settings: Settings,
+    sizes: Sizes,
+    puzzles: list[Puzzle],
+    stages: list[str],
+    repeats: int | None,
+    trained: Run | None = None,
+) -> None:
     if unknown := set(stages) - set(STAGES):
         raise typer.BadParameter(f"no stage is called {unknown.pop()}")
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(settings, replace(sizes, repeats=repeats or sizes.repeats), puzzles, Path(scratch))
+        bench = Bench(settings, replace(sizes, repeats=repeats or sizes.repeats), puzzles, Path(scratch), trained)
         bench.compiles = bench.machine.can_compile
         card = f"{torch.cuda.get_device_name()}, " if bench.machine.is_gpu else ""
         print(

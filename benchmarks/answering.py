@@ -1,4 +1,4 @@
-"""Answering with the router, and ranking options without it. The models are untrained, which changes no shape."""
+"""Answering with the router, and ranking options without it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from benchmarks.bench import Bench
-from benchmarks.stock_solver import labels_of, pixels_of, t5_inputs
+from benchmarks.stock_solver import as_stock, labels_of, pixels_of, t5_inputs
 from benchmarks.timing import Rival, count_flops, race
 from smart_solver.prefetch import chunks
 from smart_solver.puzzle import Expert, Prediction, Puzzle
@@ -18,6 +18,9 @@ from smart_solver.solvers.routed import RoutedSolver
 def answering(bench: Bench) -> None:
     puzzles = bench.puzzles[: bench.sizes.answers]
     experts, count = bench.experts(puzzles), len(puzzles)
+    if bench.trained:
+        experts.load(bench.trained, "key")
+        experts.load(bench.trained, "value")
     solver, predictions = RoutedSolver(experts, "zero-shot"), list[Prediction]()
     bench.forget_vit_tokens(experts)
     flops = count_flops(lambda: predictions.extend(solver.solve(puzzles))) / count
@@ -36,7 +39,7 @@ def answering(bench: Bench) -> None:
 def ranking(bench: Bench) -> None:
     # Of two equal options ours gives all the probability to the first, so those puzzles cannot be compared.
     distinct = [puzzle for puzzle in bench.puzzles if len(set(puzzle.options)) == len(puzzle.options) == 5]
-    puzzles = distinct[: max(1, bench.sizes.answers // 2)]
+    puzzles = distinct[: max(1, bench.sizes.answers // 4)]
     ranks_only = replace(bench.settings.solver, generate_values=False, value_rule="rank")
     experts = replace(bench, settings=replace(bench.settings, solver=ranks_only)).experts(puzzles)
     shares: dict[str, torch.Tensor] = {}
@@ -67,7 +70,7 @@ def ranking(bench: Bench) -> None:
 def _generate_twice(experts: Experts, puzzles: Sequence[Puzzle], routes: dict[str, Expert]) -> None:
     """It asks its router, but follows `routes`, so that both rivals give each model the same puzzles."""
     model, solver = experts.model, experts.settings.solver
-    with model.autocast():
+    with as_stock(experts), model.autocast():
         model.use("key")
         for batch in chunks(puzzles, solver.batch_size):
             inputs = t5_inputs(experts, experts.prompter.routing(batch), pixels_of(experts, batch), sam=False)
@@ -86,7 +89,7 @@ def _pass_for_each_option(experts: Experts, puzzles: Sequence[Puzzle]) -> torch.
     examples, pixels, scores = experts.examples(puzzles, "value"), pixels_of(experts, puzzles), []
     for answers in zip(*(example.answers for example in examples), strict=True):
         labels = labels_of(experts, answers)
-        with experts.model.autocast():
+        with as_stock(experts), experts.model.autocast():
             logits = experts.model.t5(**t5_inputs(experts, examples, pixels), labels=labels).logits
         scores.append(-functional.cross_entropy(logits.float().transpose(1, 2), labels, reduction="none").sum(1))
     return torch.stack(scores, dim=1).cpu()

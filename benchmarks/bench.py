@@ -13,6 +13,7 @@ from smart_solver.machine import Machine, choose_machine
 from smart_solver.perception.percepts import Percepts
 from smart_solver.picture_index import PictureKeys, index_pictures
 from smart_solver.puzzle import Puzzle
+from smart_solver.runs import Run
 from smart_solver.solvers.experts import Experts
 from smart_solver.solvers.vit_tokens import VitTokens
 
@@ -38,6 +39,8 @@ class Bench:
     sizes: Sizes
     puzzles: Sequence[Puzzle]
     scratch: Path
+    trained: Run | None = None
+    """Weights to answer with. An untrained value model rambles on to its token limit."""
     compiles: bool = False
     """Whether to time the compiled path too, which long jobs take."""
 

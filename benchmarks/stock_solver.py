@@ -1,11 +1,13 @@
 """The same modules, driven in the plain way: from pixels, in the order given, through stock T5 calls."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers.activations import ACT2FN
 
 from smart_solver.models.connector import prefix_mask
 from smart_solver.perception.pixels import load_pixels
@@ -13,6 +15,21 @@ from smart_solver.prefetch import ahead
 from smart_solver.prompts import Example, Ids
 from smart_solver.puzzle import Puzzle
 from smart_solver.solvers.experts import NO_SAM, Experts
+
+
+@contextmanager
+def as_stock(experts: Experts) -> Iterator[None]:
+    """Undoes what smart-solver does to T5: compiling, and fusing the activation that Flan-T5's config names."""
+    assembled = not experts.settings.solver.instructblip
+    fused = {layer: layer.act for layer in experts.model.t5.modules() if assembled and hasattr(layer, "wi_0")}
+    for layer in fused:
+        layer.act = ACT2FN["gelu_new"]
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        for layer, activation in fused.items():
+            layer.act = activation
 
 
 def pixels_of(experts: Experts, puzzles: Sequence[Puzzle]) -> Tensor:

@@ -12,7 +12,7 @@ from lightning import Callback, Trainer
 from transformers import get_cosine_schedule_with_warmup
 
 from benchmarks.bench import Bench
-from benchmarks.stock_solver import labels_of, pixels_of, t5_inputs
+from benchmarks.stock_solver import as_stock, labels_of, pixels_of, t5_inputs
 from benchmarks.timing import Rival, count_flops, now, race
 from smart_solver.prefetch import ahead, chunks
 from smart_solver.prompts import Example
@@ -86,7 +86,7 @@ def _stock_training(experts: Experts, puzzles: Sequence[Puzzle]) -> None:
     schedule = get_cosine_schedule_with_warmup(optimizer, int(settings.warmup * steps), steps)
     model.train(settings.dropout)
     loaded = ahead(lambda batch: (experts.examples(batch, "key"), pixels_of(experts, batch)), batches)
-    with torch.compiler.set_stance("force_eager"):
+    with as_stock(experts):
         for number, (examples, pixels) in enumerate(loaded, 1):
             (_stock_loss(experts, examples, pixels) / accumulate).backward()
             if number % accumulate == 0 or number == len(batches):

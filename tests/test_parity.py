@@ -100,6 +100,9 @@ def test_packed_options_score_as_separate_passes(build_experts, stock, stock_inp
         expected = [-len(ids) * stock(**alone, labels=torch.tensor([ids])).loss.item() for ids in options]
         assert scores[row, : len(options)].tolist() == pytest.approx(expected, abs=2e-5)
     assert scores[1, 2] == -torch.inf
+    encoded = experts.model.encode(inputs)
+    firsts = experts.model.rank(encoded, pack([[[7], [30]]] * 2))
+    torch.testing.assert_close(experts.model.rank_first_tokens(encoded, [7, 30]), firsts)
 
 
 def test_the_assembled_model_keeps_t5s_own_output_head(build_experts, stock):

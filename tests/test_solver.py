@@ -43,16 +43,15 @@ def test_a_repeated_option_is_never_chosen_over_its_first(build_experts, puzzles
 
 def test_the_router_is_the_key_model_and_its_skill_picks_the_model(build_experts, puzzles, monkeypatch):
     experts = build_experts()
-    rank, wanted = experts.model.rank, [Skill.ALGEBRA, Skill.PATH]
+    rank, wanted = experts.model.rank_first_tokens, [Skill.ALGEBRA, Skill.PATH]
 
     def favour_the_wanted(encoded, answers):
         scores = rank(encoded, answers)
-        if answers.most == len(ROUTER_SKILLS):
-            assert experts.model.expert == "key"
-            scores[0, list(ROUTER_SKILLS).index(wanted.pop(0))] = 1
+        assert experts.model.expert == "key"
+        scores[0, list(ROUTER_SKILLS).index(wanted.pop(0))] = 1
         return scores
 
-    monkeypatch.setattr(experts.model, "rank", favour_the_wanted)
+    monkeypatch.setattr(experts.model, "rank_first_tokens", favour_the_wanted)
     solver = RoutedSolver(experts, "zero-shot")
     [algebra], [path] = solver.solve(puzzles[:1]), solver.solve(puzzles[:1])
 
@@ -63,8 +62,8 @@ def test_the_router_is_the_key_model_and_its_skill_picks_the_model(build_experts
 def test_calibration_cancels_a_liking_for_one_letter(build_experts, puzzles, monkeypatch):
     def skills(calibrate, liking):
         experts = build_experts(f"solver.calibrate_router={calibrate}")
-        rank, bonus = experts.model.rank, torch.eye(8, device=experts.device)[0] * liking
-        monkeypatch.setattr(experts.model, "rank", lambda e, a: rank(e, a) + (bonus if a.most == 8 else 0))
+        rank, bonus = experts.model.rank_first_tokens, torch.eye(8, device=experts.device)[0] * liking
+        monkeypatch.setattr(experts.model, "rank_first_tokens", lambda *given: rank(*given) + bonus)
         return [p.trace["routed_skill"] for p in RoutedSolver(experts, "zero-shot").solve(puzzles[::8])]
 
     assert set(skills(False, 30)) == {"counting"}

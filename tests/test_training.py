@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from smart_solver.errors import InputError, StageError
 from smart_solver.runs import Run
+from smart_solver.solvers import routed
 from smart_solver.solvers.routed import RoutedSolver
 from smart_solver.training.batches import Batches
 from smart_solver.training.fit import fit
@@ -25,7 +26,7 @@ def snapshot(tensors):
 
 @pytest.mark.parametrize("name", ["key", "value"])
 @pytest.mark.parametrize("kind", [[], ["solver.instructblip=null"]], ids=["whole", "assembled"])
-def test_eight_puzzles_are_overfitted_and_decode_right(build_experts, puzzles, run, name, kind):
+def test_eight_puzzles_are_overfitted_and_decode_right(build_experts, puzzles, run, monkeypatch, name, kind):
     eight = [replace(puzzle, question=f"{number} {puzzle.question}") for number, puzzle in enumerate(puzzles[-8:])]
     rates = ["train.rate=2e-3", "train.lora_rate=3e-3", "train.epochs=150", "train.dropout=false"]
     experts = build_experts(*kind, *rates, "train.batch_size=8", "train.global_batch_size=8")
@@ -36,6 +37,9 @@ def test_eight_puzzles_are_overfitted_and_decode_right(build_experts, puzzles, r
     assert [prediction.choice for prediction in predictions] == [puzzle.answer for puzzle in eight]
     if name == "value":
         assert [prediction.generated for prediction in predictions] == [puzzle.answer_text for puzzle in eight]
+        # Those values were read off the ranking pass. Generating them must give the same.
+        monkeypatch.setattr(routed, "is_greedy", lambda *_: torch.zeros(0, 0))
+        assert RoutedSolver(experts, name).solve(eight) == predictions
 
 
 @pytest.mark.parametrize("name", ["key", "value"])

@@ -72,6 +72,11 @@ class FusedInstructBlip(nn.Module):
         """[batch, most answers]: log-likelihoods."""
         return log_likelihoods(self.logits(encoded, answers), answers)
 
+    def rank_first_tokens(self, encoded: Encoded, tokens: Sequence[int]) -> Tensor:
+        """[batch, tokens]: each token's log-likelihood as the answer's first, from a single decoder position."""
+        zeros = encoded.mask.new_zeros(len(encoded.mask), 1)
+        return self.logits(encoded, Packed(zeros, zeros, 1))[:, 0].float().log_softmax(1)[:, list(tokens)]
+
     def forward(self, inputs: Inputs, targets: Packed) -> Tensor:
         """[batch]: the mean loss a token of each puzzle's one target, so that every puzzle weighs the same."""
         return -self.rank(self.encode(inputs), targets)[:, 0] / (targets.owners == 0).sum(1)

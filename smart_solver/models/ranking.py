@@ -61,6 +61,17 @@ def packed_logits(t5: Any, encoded: Encoded, answers: Packed) -> Tensor:
 def log_likelihoods(logits: Tensor, answers: Packed) -> Tensor:
     """[batch, most answers]: each answer's summed log-probability, and -inf past a puzzle's last answer."""
     losses = functional.cross_entropy(logits.flatten(0, 1).float(), answers.tokens.flatten(), reduction="none")
-    owned = answers.owners[:, None, :] == torch.arange(answers.most, device=logits.device)[:, None]
+    owned = _owned(answers)
     sums = -(losses.view_as(answers.tokens)[:, None, :] * owned).sum(-1)
     return sums.masked_fill(~owned.any(-1), -torch.inf)
+
+
+def is_greedy(logits: Tensor, answers: Packed) -> Tensor:
+    """[batch, most answers]: whether each of its tokens is the likeliest, so that `generate` would write it."""
+    owned, strays = _owned(answers), logits.argmax(-1) != answers.tokens
+    return owned.any(-1) & ~(owned & strays[:, None, :]).any(-1)
+
+
+def _owned(answers: Packed) -> Tensor:
+    """[batch, most answers, tokens]"""
+    return answers.owners[:, None, :] == torch.arange(answers.most, device=answers.owners.device)[:, None]

@@ -12,10 +12,11 @@ from torch import Tensor
 from smart_solver.config import Routing
 from smart_solver.errors import StageError
 from smart_solver.evaluation.values import nearest_option
+from smart_solver.models.ranking import Encoded, is_greedy, log_likelihoods
 from smart_solver.perception.captions import Caption
 from smart_solver.prefetch import ahead, chunks
 from smart_solver.progress import progress_bar
-from smart_solver.prompts import ROUTER_SKILLS, Example
+from smart_solver.prompts import ROUTER_SKILLS, Example, Ids
 from smart_solver.puzzle import Expert, Prediction, Puzzle
 from smart_solver.solvers.experts import NO_SAM, Experts, by_length
 
@@ -86,7 +87,7 @@ class RoutedSolver:
         for batch in map(list, by_length(examples, experts.settings.solver.batch_size)):
             chosen = [examples[index] for index in batch]
             encoded = model.encode(experts.inputs(chosen, vit_tokens[batch], NO_SAM))
-            scores[batch] = model.rank(encoded, experts.pack([example.answers for example in chosen]))
+            scores[batch] = model.rank_first_tokens(encoded, [answer[0] for answer in chosen[0].answers])
         return scores
 
     def _answer(
@@ -96,16 +97,27 @@ class RoutedSolver:
         puzzles = [example.puzzle for example in examples]
         model.use(name)
         encoded = model.encode(experts.inputs(examples, vit_tokens, experts.percepts.read_sam(puzzles)))
-        scores = model.rank(encoded, experts.pack([example.answers for example in examples])).cpu()
+        answers = experts.pack([example.answers for example in examples])
+        logits = model.logits(encoded, answers)
+        scores = log_likelihoods(logits, answers).cpu()
         if scores.isnan().any():
             raise StageError(f"the {name} model's scores are not numbers; its weights are damaged")
         generates = name == "value" and solver.generate_values
-        generated = model.generate(encoded, solver.value_tokens).tolist() if generates else [None] * len(examples)
+        values = self._values(examples, encoded, is_greedy(logits, answers)) if generates else {}
         captions = experts.percepts.read_captions(puzzles)
-        for example, row, tokens, caption, route in zip(examples, scores, generated, captions, routes, strict=True):
-            yield self._predict(example, row, tokens, route | _caption_trace(caption, example))
+        for row, (example, caption, route) in enumerate(zip(examples, captions, routes, strict=True)):
+            yield self._predict(example, scores[row], values.get(row), route | _caption_trace(caption, example))
 
-    def _predict(self, example: Example, scores: Tensor, tokens: list[int] | None, trace: Trace) -> Prediction:
+    def _values(self, examples: Sequence[Example], encoded: Encoded, greedy: Tensor) -> dict[int, Ids]:
+        """What the model writes, by row. Where ranking showed that to be an option, it need not be generated."""
+        limit = self.experts.settings.solver.value_tokens
+        values = {row: examples[row].answers[option][:limit] for row, option in greedy.nonzero().tolist()}
+        if rest := [row for row in range(len(examples)) if row not in values]:
+            written = self.experts.model.generate(Encoded(encoded.states[rest], encoded.mask[rest]), limit)
+            values.update(zip(rest, written.tolist(), strict=True))
+        return values
+
+    def _predict(self, example: Example, scores: Tensor, tokens: Ids | None, trace: Trace) -> Prediction:
         puzzle, probabilities = example.puzzle, _probabilities(example, scores)
         choice, value, trace["rule"] = probabilities.index(max(probabilities)), None, "rank"
         if tokens is not None:
