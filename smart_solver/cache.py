@@ -8,6 +8,7 @@ import json
 import logging
 import time
 import uuid
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -39,8 +40,10 @@ class Store:
         self._recipe = json.dumps(recipe, sort_keys=True, indent=2)
         name = f"{kind}-{digest(self._recipe.encode()).hex()[:20]}"
         self.folder = Path(cache_dir).expanduser() / f"v{FORMAT}" / name
-        self._places: dict[bytes, tuple[Path, int, int]] = {}
-        self.stored_bytes = 0
+        # An entry's number indexes the three columns, which take half the memory of a tuple for each.
+        self._numbers: dict[bytes, int] = {}
+        self._shards: list[Path] = []
+        self._starts, self._ends = array("q"), array("q")
         for shard in sorted(self.folder.glob("*.safetensors")):
             try:
                 self._index(shard)
@@ -48,20 +51,20 @@ class Store:
                 log.warning("%s is damaged; what it held will be computed again", shard)
 
     def __contains__(self, key: bytes) -> bool:
-        return key in self._places
+        return key in self._numbers
 
     def read(self, keys: Sequence[bytes]) -> list[bytes]:
         """The values in the order of `keys`, opening each shard once."""
         by_shard = defaultdict(list)
         for key in keys:
-            by_shard[self._places[key][0]].append(key)
+            by_shard[self._shards[self._numbers[key]]].append(key)
         values = {}
         for shard, wanted in by_shard.items():
             with safe_open(shard, framework="numpy") as file:
                 data = file.get_slice("data")
                 for key in wanted:
-                    _, start, end = self._places[key]
-                    values[key] = data[start:end].tobytes()
+                    number = self._numbers[key]
+                    values[key] = data[self._starts[number] : self._ends[number]].tobytes()
         return [values[key] for key in keys]
 
     @contextmanager
@@ -101,6 +104,9 @@ class Store:
     def _index(self, shard: Path) -> None:
         with safe_open(shard, framework="numpy") as file:
             keys, ends = file.get_tensor("keys").tobytes(), file.get_tensor("ends").tolist()
-        for row, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
-            self._places.setdefault(keys[row * KEY_BYTES : (row + 1) * KEY_BYTES], (shard, start, end))
-        self.stored_bytes += ends[-1]
+        first = len(self._shards)
+        self._shards += [shard] * len(ends)
+        self._starts.extend([0, *ends[:-1]])
+        self._ends.extend(ends)
+        for row in range(len(ends)):
+            self._numbers.setdefault(keys[row * KEY_BYTES : (row + 1) * KEY_BYTES], first + row)

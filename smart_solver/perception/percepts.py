@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice, zip_longest
 from pathlib import Path
 
@@ -31,7 +32,6 @@ class Percepts:
         self.settings, self.machine, self.keys = settings, machine, keys
         self.captions: Store | None = None
         self.sam: Store | None = None
-        self.sam_width: int | None = None
         self._pictures = self.distinct(puzzle for split in splits for puzzle in split)
         self._captioned: dict[bytes, Path] = {}
         if settings.captions.enabled:
@@ -41,7 +41,10 @@ class Percepts:
             self._captioned = self.distinct(chosen) if limit else self._pictures
         if settings.sam.enabled:
             self.sam = Store(settings.cache.dir, "sam", sam_recipe(settings, machine))
-            self.sam_width = sam_width(settings.sam.model)
+
+    @cached_property
+    def sam_width(self) -> int | None:
+        return sam_width(self.settings.sam.model) if self.sam else None
 
     def key(self, puzzle: Puzzle) -> bytes | None:
         return self.keys.get(puzzle.picture) if puzzle.picture else None

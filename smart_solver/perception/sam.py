@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers  # Its classes load on first use, which a full cache never comes to.
 from torch import Tensor
 from torch.nn import functional
-from transformers import AutoConfig, AutoImageProcessor, SamModel, SamVisionModel
 
 from smart_solver import hub
 from smart_solver.config import Settings
@@ -34,7 +34,7 @@ def sam_recipe(settings: Settings, machine: Machine) -> dict[str, Any]:
 
 
 def sam_width(model: str) -> int:
-    config = hub.load(AutoConfig, model)
+    config = hub.load(transformers.AutoConfig, model)
     if config.model_type != "sam":
         raise InputError(f"sam.model={model}: this is a {config.model_type} model, not SAM")
     return int(config.vision_config.output_channels)
@@ -43,8 +43,8 @@ def sam_width(model: str) -> int:
 class SamEncoder:
     def __init__(self, settings: Settings, machine: Machine) -> None:
         self._sam, self._crop, self._machine = settings.sam, settings.data.crop, machine
-        self._processor = hub.load(AutoImageProcessor, self._sam.model)
-        encoder = hub.load_weights(SamModel, self._sam.model, dtype=machine.dtype).vision_encoder
+        self._processor = hub.load(transformers.AutoImageProcessor, self._sam.model)
+        encoder = hub.load_weights(transformers.SamModel, self._sam.model, dtype=machine.dtype).vision_encoder
         self.encoder = _resized(encoder, self._sam.picture_size).to(machine.device, machine.dtype).eval()
 
     def compile(self) -> None:
@@ -79,7 +79,7 @@ def _resized(encoder: Any, size: int) -> Any:
     config = copy.deepcopy(encoder.config)
     config.image_size = size
     with torch.device("meta"):
-        resized = SamVisionModel(config).vision_encoder
+        resized = transformers.SamVisionModel(config).vision_encoder
     weights = encoder.state_dict()
     for name, wanted in resized.state_dict().items():
         if weights[name].shape != wanted.shape:
