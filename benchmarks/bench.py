@@ -23,6 +23,7 @@ class Sizes:
     """How many items each timing takes."""
 
     alone: int
+    plain_batch: int
     captions: int
     sam: int
     answers: int

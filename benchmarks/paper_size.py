@@ -38,7 +38,7 @@ STAND_IN_WORDS = (100, 200)
 
 def build(bench: Bench, stages: Collection[str]) -> None:
     """Saves, one at a time, the models that the stages need, and points the settings at them."""
-    settings, folder, dtype = bench.settings, bench.scratch, bench.machine.dtype
+    settings, folder, dtype = bench.settings, bench.scratch, torch.bfloat16
     texts = [" ".join((puzzle.question, *puzzle.options)) for puzzle in bench.puzzles]
     texts += [settings.captions.pairs_prompt, settings.captions.caption_prompt]
     settings.captions.model, settings.sam.model = str(folder / "qwen"), str(folder / "sam")
@@ -47,9 +47,11 @@ def build(bench: Bench, stages: Collection[str]) -> None:
     with bench.machine.device:
         if {"captions", "challenge"} & set(stages):
             random_models.save_qwen(folder / "qwen", texts, "Qwen2_5_VL", QWEN_7B_VISION, QWEN_7B_TEXT, dtype)
+        gc.collect()
         random_models.save_sam(folder / "sam", SAM_H | SAM_GLOBAL, dtype)
         if set(stages) - {"captions", "sam"}:
             random_models.save_instructblip(folder / "instructblip", texts, {}, {"vocab_size": 30523}, T5_XL, 32, dtype)
+    gc.collect()
     _store_stand_in_captions(bench, " ".join(texts).split())
 
 

@@ -34,7 +34,7 @@ def captions(bench: Bench) -> None:
         return f"{sum(a == b for a, b in zip(said[0], said[size], strict=False))} of {len(said[size])}"
 
     flops = count_flops(lambda: ours(pictures[: sizes.alone])) / sizes.alone  # Also the warm-up.
-    batch = pictures[: settings.batch_size]
+    batch = pictures[: sizes.plain_batch]
     fast = Rival("smart-solver", len(pictures), lambda: ours(pictures))
     race(
         "Captions",

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="peak memory is 
 
 @pytest.fixture
 def bench(tiny, puzzles, tmp_path):
-    sizes = Sizes(alone=2, captions=3, sam=2, answers=8, training=8, validation=4, repeats=1)
+    sizes = Sizes(alone=2, plain_batch=3, captions=3, sam=2, answers=8, training=8, validation=4, repeats=1)
     return Bench(load_settings("paper", tiny), sizes, puzzles[14:26], tmp_path)
 
 
