@@ -43,7 +43,7 @@ class Bench:
     trained: Run | None = None
     """Weights to answer with. An untrained value model rambles on to its token limit."""
     compiles: bool = False
-    """Whether to time the compiled path too, which long jobs take."""
+    """Whether to time compiled SAM too, which long jobs take."""
 
     @cached_property
     def machine(self) -> Machine:

@@ -19,14 +19,13 @@ from smart_solver.solvers.experts import NO_SAM, Experts
 
 @contextmanager
 def as_stock(experts: Experts) -> Iterator[None]:
-    """Undoes what smart-solver does to T5: compiling, and fusing the activation that Flan-T5's config names."""
+    """Gives T5 back the unfused activation that Flan-T5's config names."""
     assembled = not experts.settings.solver.instructblip
     fused = {layer: layer.act for layer in experts.model.t5.modules() if assembled and hasattr(layer, "wi_0")}
     for layer in fused:
         layer.act = ACT2FN["gelu_new"]
     try:
-        with torch.compiler.set_stance("force_eager"):
-            yield
+        yield
     finally:
         for layer, activation in fused.items():
             layer.act = activation

@@ -52,10 +52,6 @@ def training(bench: Bench) -> None:
         )
 
     raw, flops, items = _validation_loss(experts, val), _flops_each(experts, train), len(train) * settings.train.epochs
-    if bench.machine.is_gpu and bench.compiles:  # As a long job does, whose length hides the time to compile.
-        experts.model.compile_blocks()
-        print(f"\nA first training, which compiles, took {timed('ours'):.0f} s.")
-        losses["ours"].clear()
     fast = Rival("smart-solver", items, partial(timed, "ours"), partial(restart, "ours"))
     plain = Rival("Stock: from pixels, random batches", items, partial(timed, "stock"), partial(restart, "stock"))
     title = f"Training, {settings.train.epochs} epochs in batches of {settings.train.batch_size}"

@@ -1,7 +1,7 @@
 """InstructBLIP with SAM tokens. The key and value models share the frozen ViT and T5; each owns the rest."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import torch
@@ -40,13 +40,6 @@ class FusedInstructBlip(nn.Module):
         super().train(mode)
         self.vit.eval()  # Its tokens are cached, so they must not vary.
         return self
-
-    def compile_blocks(self) -> None:
-        """T5's blocks share a few graphs, so this is far quicker than compiling the whole model."""
-        # Each model takes four graphs, and more for a batch of one; past the limit a block would run uncompiled.
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
-        for block in (*self.t5.encoder.block, *self.t5.decoder.block):
-            block.compile(dynamic=True)
 
     @torch.no_grad()
     def see(self, pixels: Tensor) -> Tensor:
@@ -112,14 +105,8 @@ class FusedInstructBlip(nn.Module):
         for name, tensor in own.items():
             tensor.copy_(weights[name])
 
-    @contextmanager
-    def autocast(self) -> Iterator[None]:
-        """Compiled blocks serve training only: validating and answering are too short to repay graphs of their own."""
-        with (
-            torch.autocast(self.vit.device.type, torch.bfloat16, enabled=self.vit.dtype == torch.bfloat16),
-            nullcontext() if torch.is_grad_enabled() else torch.compiler.set_stance("force_eager"),
-        ):
-            yield
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.vit.device.type, torch.bfloat16, enabled=self.vit.dtype == torch.bfloat16)
 
 
 def _with_lora(t5: Any, experts: Sequence[Expert], lora: LoraSettings) -> Any:

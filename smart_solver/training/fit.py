@@ -23,9 +23,6 @@ from smart_solver.training.module import ExpertModule
 
 log = logging.getLogger(__name__)
 
-COMPILE_FROM = 3000
-"""With fewer batches, compiling takes longer than it saves."""
-
 
 def fit(
     experts: Experts,
@@ -43,8 +40,6 @@ def fit(
     accumulate = (settings.global_batch_size or settings.batch_size) // settings.batch_size
     module = ExpertModule(experts, name, steps=math.ceil(len(batches) / accumulate))
     machine = experts.percepts.machine
-    if machine.is_gpu and machine.can_compile and len(batches) >= COMPILE_FROM:
-        experts.model.compile_blocks()
     torch.manual_seed(experts.settings.seed)
     for chatty in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
