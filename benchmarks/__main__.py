@@ -36,7 +36,7 @@ STAGES: dict[str, Callable[[Bench], None]] = {
 }
 SMALL = Sizes(alone=2, plain_batch=32, captions=64, sam=1, answers=154, training=128, validation=26)
 PAPER_ON_A_GPU = Sizes(alone=1, plain_batch=128, captions=256, sam=128, answers=256, training=512, validation=32)
-PAPER_ON_A_CPU = Sizes(alone=1, plain_batch=2, captions=2, sam=1, answers=2, training=2, validation=1, repeats=1)
+PAPER_ON_A_CPU = Sizes(alone=1, plain_batch=2, captions=2, sam=1, answers=2, training=1, validation=1, repeats=1)
 
 app = typer.Typer(help=__doc__, add_completion=False, pretty_exceptions_enable=False)
 Data = Annotated[Path, Option(envvar="SMART_SOLVER_TEST_DATA", help="Holds smart101-sample and smart101-rows.tar.xz.")]
@@ -61,7 +61,7 @@ def paper(data: Data, stages: Stages = None, repeats: Repeats = None) -> None:
         _run(settings, PAPER_ON_A_GPU, _puzzles(data), stages or list(STAGES), repeats)
     else:
         settings.precision = "fp32"  # Many CPUs only emulate bf16, and far more slowly.
-        settings.train = replace(settings.train, epochs=1, batch_size=2, global_batch_size=2, warmup=0)
+        settings.train = replace(settings.train, epochs=1, batch_size=1, global_batch_size=1, warmup=0)
         _run(settings, PAPER_ON_A_CPU, _puzzles(data, per_root=1), stages or ["answering", "training"], repeats)
 
 

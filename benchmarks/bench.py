@@ -12,7 +12,7 @@ from smart_solver.config import Settings
 from smart_solver.machine import Machine, choose_machine
 from smart_solver.perception.percepts import Percepts
 from smart_solver.picture_index import PictureKeys, index_pictures
-from smart_solver.puzzle import Puzzle
+from smart_solver.puzzle import Expert, Puzzle
 from smart_solver.runs import Run
 from smart_solver.solvers.experts import Experts
 from smart_solver.solvers.vit_tokens import VitTokens
@@ -60,11 +60,11 @@ class Bench:
     def pictures(self, count: int) -> list[Path]:
         return list(islice(cycle(self.keys), count))
 
-    def experts(self, puzzles: Sequence[Puzzle]) -> Experts:
+    def experts(self, puzzles: Sequence[Puzzle], names: Sequence[Expert] = ("key", "value")) -> Experts:
         percepts = Percepts(self.settings, self.machine, self.keys, puzzles)
         percepts.fill_captions()
         percepts.fill_sam()
-        return Experts(percepts, ["key", "value"])
+        return Experts(percepts, names)
 
     def forget_vit_tokens(self, experts: Experts) -> None:
         for folder in Path(self.settings.cache.dir).expanduser().glob("v*/vit-*"):

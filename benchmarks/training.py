@@ -26,13 +26,14 @@ from smart_solver.training.fit import fit
 def training(bench: Bench) -> None:
     sizes, settings = bench.sizes, bench.settings
     train, val = bench.puzzles[: sizes.training], bench.puzzles[sizes.training :][: sizes.validation]
-    experts = bench.experts([*train, *val])
-    start = {name: tensor.detach().cpu().clone() for name, tensor in experts.model.trained("key").items()}
+    experts = bench.experts([*train, *val], ["key"])
+    start = Run(bench.scratch / "start")
+    start.save_weights("key", experts.model.trained("key"), finished=True)
     losses: dict[str, list[float]] = {"stock": [], "ours": []}
 
     def restart(rival: str) -> None:
         settings.seed = len(losses[rival])
-        experts.model.load_trained("key", start)
+        experts.load(start, "key")
         bench.forget_vit_tokens(experts)
 
     def timed(rival: str) -> float:
