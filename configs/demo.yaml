@@ -15,7 +15,7 @@ solver:
   parts:
     picture_size: 112
 train:
-  epochs: 3
+  epochs: 5
   batch_size: 8
   rate: 1.0e-3
   lora_rate: 1.0e-3

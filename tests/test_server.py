@@ -45,6 +45,7 @@ def mock(monkeypatch):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.reply = [], lambda _: completion("A shape.")
+        server.handle_error = lambda *_: None  # A client that timed out has hung up.
         server.setting = f"captions.server.url=http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
         yield server
