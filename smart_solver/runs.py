@@ -65,8 +65,9 @@ class Run:
         self.check_free()
         if any(self.folder.glob("*.safetensors")):
             free = (*PLACEMENT, "data.path", "shuffle_control")
-            differences = _differences(self.settings(), settings, free)
-            if bool(self.settings().captions.server.url) != bool(settings.captions.server.url):
+            saved = self.settings()
+            differences = _differences(saved, settings, free)
+            if bool(saved.captions.server.url) != bool(settings.captions.server.url):
                 differences.append("one takes its captions from a server, and the other does not")
             if self._read_record().get("data") != data:
                 differences.append("the puzzles or their pictures differ")

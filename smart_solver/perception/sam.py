@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,7 @@ from smart_solver import hub
 from smart_solver.config import Settings
 from smart_solver.errors import InputError
 from smart_solver.machine import Machine
-from smart_solver.perception.pixels import load_pixels, normalise
-from smart_solver.prefetch import THREADS, ahead, chunks
+from smart_solver.perception.pixels import normalise, pixel_batches
 
 COMPILE_FROM = 4000
 """With fewer pictures, compiling takes longer than it saves."""
@@ -58,11 +56,9 @@ class SamEncoder:
             self.compile()
         # A CPU gains nothing from a batch at this size, and its attention maps would only crowd the memory.
         batch_size = self._sam.batch_size if self._machine.is_gpu or self._sam.picture_size < 512 else 1
-        load = partial(load_pixels, size=self._sam.picture_size, crop=self._crop)
-        pixels = ahead(load, pictures, depth=max(THREADS, 4 * batch_size))
         with self._machine.reusing_memory():
-            for batch in chunks(pictures, batch_size):
-                yield from self.tokens(torch.stack([next(pixels) for _ in batch]))
+            for pixels in pixel_batches(pictures, self._sam.picture_size, self._crop, batch_size):
+                yield from self.tokens(pixels)
 
     @torch.inference_mode()
     def tokens(self, pixels: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ from smart_solver import hub
 from smart_solver.cache import Store
 from smart_solver.models.instructblip import FusedInstructBlip
 from smart_solver.perception.percepts import Percepts, fill
-from smart_solver.perception.pixels import from_bytes, load_pixels, to_bytes
-from smart_solver.prefetch import ahead, chunks
+from smart_solver.perception.pixels import from_bytes, load_pixels, pixel_batches, to_bytes
+from smart_solver.prefetch import chunks
 from smart_solver.puzzle import Puzzle
 
 
@@ -63,8 +63,7 @@ class VitTokens:
         return tokens
 
     def _encode(self, pictures: Sequence[Path]) -> Iterator[bytes]:
-        size = self._settings.solver.batch_size
-        pixels = ahead(self._pixels, pictures, depth=2 * size)
+        crop, batch_size = self._settings.data.crop, self._settings.solver.batch_size
         with self._percepts.machine.reusing_memory():
-            for batch in chunks(pictures, size):
-                yield from map(to_bytes, self._model.see(torch.stack([next(pixels) for _ in batch])).cpu())
+            for pixels in pixel_batches(pictures, self._model.picture_size, crop, batch_size):
+                yield from map(to_bytes, self._model.see(pixels).cpu())
