@@ -71,9 +71,13 @@ def test_a_checkpoint_holds_no_frozen_tensor_and_loads_strictly(build_experts, p
     weights = run.load_weights("value")
     assert all(name.startswith("connector.") or ".lora_" in name for name in weights)
 
-    assert RoutedSolver(fresh, "value").solve(puzzles[:2]) != RoutedSolver(trained, "value").solve(puzzles[:2])
+    def shares(experts):
+        return [share for p in RoutedSolver(experts, "value").solve(puzzles[:2]) for share in p.probabilities]
+
+    # Not to the last bit: each side's ViT tokens came from a batch of another size.
+    assert shares(fresh) != pytest.approx(shares(trained), abs=1e-3)
     fresh.load(run, "value")
-    assert RoutedSolver(fresh, "value").solve(puzzles[:2]) == RoutedSolver(trained, "value").solve(puzzles[:2])
+    assert shares(fresh) == pytest.approx(shares(trained), abs=1e-5)
 
     del weights["connector.query_tokens"]
     with pytest.raises(InputError, match="query_tokens is missing"):
