@@ -62,8 +62,7 @@ class Bench:
 
     def experts(self, puzzles: Sequence[Puzzle], names: Sequence[Expert] = ("key", "value")) -> Experts:
         percepts = Percepts(self.settings, self.machine, self.keys, puzzles)
-        percepts.fill_captions()
-        percepts.fill_sam()
+        percepts.fill()
         return Experts(percepts, names)
 
     def forget_vit_tokens(self, experts: Experts) -> None:

@@ -14,6 +14,7 @@ import torch
 
 from benchmarks import random_models
 from benchmarks.bench import Bench
+from smart_solver.config import CacheSettings
 from smart_solver.perception.captions import Caption
 from smart_solver.perception.percepts import Percepts
 from smart_solver.puzzle import LETTERS
@@ -65,31 +66,30 @@ def challenge(bench: Bench, count: int = 100) -> None:
         options = dict(zip(LETTERS, puzzle.options, strict=False))
         items.append({"Id": str(number), "Question": puzzle.question, "Image": f"{number}.png"} | options)
     (folder / "VLAR-test.json").write_text(json.dumps({"VLAR": items}))
-    run.begin(replace(bench.settings, cache=replace(bench.settings.cache, dir=str(folder / "cache"))), "untrained")
-    _save_untrained(bench, run)
+    with run.training(replace(bench.settings, cache=CacheSettings(dir=str(folder / "cache"))), {}, {}):
+        _save_untrained(bench, run)
     gc.collect()
     torch.cuda.empty_cache()
 
     start, out = time.perf_counter(), folder / "submission.json"
     command = ["-m", "smart_solver", "submit", run.folder, "--data", folder / "VLAR-test.json", "--out", out]
-    subprocess.run([sys.executable, *map(str, command)], check=True, stdout=subprocess.DEVNULL)
-    answered = sum(bool(item["Answer"]) for item in json.loads(out.read_text())["VLAR"])
+    report = subprocess.run([sys.executable, *map(str, command)], check=True, stdout=subprocess.PIPE, text=True).stdout
     print(
-        f"\n### Challenge\n\n{answered} puzzles answered in {time.perf_counter() - start:.0f} s (one run).", flush=True
+        f"\n### Challenge\n\n```text\n{report}```\n\nIt took {time.perf_counter() - start:.0f} s (one run).", flush=True
     )
 
 
 def _save_untrained(bench: Bench, run: Run) -> None:
     model = Experts(Percepts(bench.settings, bench.machine, {}), ["key", "value"]).model
-    run.save_weights("key", model.trained("key"), finished=True)
-    run.save_weights("value", model.trained("value"), finished=True)
+    run.save_weights("key", model.trained("key"))
+    run.save_weights("value", model.trained("value"))
 
 
 def _store_stand_in_captions(bench: Bench, words: list[str]) -> None:
     """A random captioner never stops and writes no English, so training and answering read the puzzles' words."""
-    store, rng = Percepts(bench.settings, bench.machine, {}).captions, random.Random(0)
-    assert store
-    with store.writer() as add:
+    shelf, rng = Percepts(bench.settings, bench.machine, {}).captions, random.Random(0)
+    assert shelf
+    with shelf.store.writer() as add:
         for key in bench.keys.values():
             text = " ".join(rng.choices(words, k=rng.randint(*STAND_IN_WORDS)))
             add({key: Caption("", False, text, False).to_bytes()})

@@ -66,7 +66,13 @@ def t5_config(vocabulary: int, sizes: Config) -> Config:
 
 
 def save_sam(folder: Path, vision: Config, dtype: torch.dtype) -> None:
-    config = hf.SamConfig(vision_config=vision | {"initializer_range": 0.02})
+    width, size = vision.get("output_channels", 256), vision.get("image_size", 1024)
+    config = hf.SamConfig(
+        vision_config=vision | {"initializer_range": 0.02, "num_pos_feats": width // 2},
+        prompt_encoder_config={"hidden_size": width, "image_size": size},
+        mask_decoder_config={"hidden_size": width},
+        initializer_range=0.02 if width == 256 else 0.2,  # So that a narrow decoder still depends on its prompt.
+    )
     model = hf.SamModel._from_config(config, dtype=dtype)
     for name, table in model.vision_encoder.named_parameters():
         if "pos" in name:  # They start at zero, which would hide a fault in their use.

@@ -71,7 +71,7 @@ def _fill_cache(release: Path, overrides: list[str]) -> None:
         add(keys)
     caption = Caption("word " * 80, False, "word " * 80, False).to_bytes()
     for batch in chunks(list(keys.values()), SHARD_ENTRIES):
-        for store, value in ((percepts.captions, caption), (percepts.sam, bytes(512))):
+        for store, value in ((percepts.captions.store, caption), (percepts.sam.store, bytes(512))):
             with store.writer() as add:
                 add(dict.fromkeys(batch, value))
 

@@ -18,17 +18,19 @@ from smart_solver.prefetch import ahead, chunks
 from smart_solver.prompts import Example
 from smart_solver.puzzle import Puzzle
 from smart_solver.runs import Run
+from smart_solver.solvers.expert_learner import ExpertLearner
 from smart_solver.solvers.experts import Experts
-from smart_solver.training.batches import Batches
+from smart_solver.training.batches import Steps
 from smart_solver.training.fit import fit
 
 
 def training(bench: Bench) -> None:
     sizes, settings = bench.sizes, bench.settings
+    settings.train.drop_rate = 0  # The baseline reads every caption.
     train, val = bench.puzzles[: sizes.training], bench.puzzles[sizes.training :][: sizes.validation]
     experts = bench.experts([*train, *val], ["key"])
     start = Run(bench.scratch / "start")
-    start.save_weights("key", experts.model.trained("key"), finished=True)
+    start.save_weights("key", experts.model.trained("key"))
     losses: dict[str, list[float]] = {"stock": [], "ours": []}
 
     def restart(rival: str) -> None:
@@ -39,7 +41,7 @@ def training(bench: Bench) -> None:
     def timed(rival: str) -> float:
         began, clock = now(), _Clock()
         if rival == "ours":
-            fit(experts, "key", train, [], Run(bench.scratch / "run"), [clock])
+            fit(ExpertLearner(experts, "key"), train, [], Run(bench.scratch / "run"), [clock])
         else:
             _stock_training(experts, train)
             clock.ended = now()
@@ -109,8 +111,8 @@ def _validation_loss(experts: Experts, puzzles: Sequence[Puzzle]) -> float:
 
 def _flops_each(experts: Experts, puzzles: Sequence[Puzzle]) -> float:
     """From the batch of middle length, with the ViT counted once for all the epochs. It is also the warm-up."""
-    batches = sorted(Batches(experts, "key", puzzles).grouped(), key=lambda batch: len(batch[-1].prompt))
-    examples = batches[len(batches) // 2]
+    batches = sorted(Steps(ExpertLearner(experts, "key"), puzzles).grouped(), key=lambda batch: len(batch[-1].prompt))
+    examples = batches[len(batches) // 2][: experts.settings.train.batch_size]
     pixels = pixels_of(experts, [example.puzzle for example in examples])
     vit = count_flops(lambda: experts.model.see(pixels))
     step = count_flops(lambda: _stock_loss(experts, examples, pixels).backward()) - vit

@@ -19,7 +19,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from smart_solver.files import write_whole
+from smart_solver.errors import StageError
+from smart_solver.files import remove_drafts, write_whole
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,8 @@ FORMAT = 1
 KEY_BYTES = 32
 SHARD_BYTES = 128 * 2**20
 SHARD_SECONDS = 30
+DRAFT_SECONDS = 24 * 3600
+"""A younger draft may be another job's."""
 
 
 def digest(content: bytes) -> bytes:
@@ -44,7 +47,12 @@ class Store:
         self._numbers: dict[bytes, int] = {}
         self._shards: list[Path] = []
         self._starts, self._ends = array("q"), array("q")
-        for shard in sorted(self.folder.glob("*.safetensors")):
+        self._seen: set[Path] = set()
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Takes in the shards that other processes have written since."""
+        for shard in sorted(set(self.folder.glob("*.safetensors")) - self._seen):
             try:
                 self._index(shard)
             except SafetensorError:
@@ -60,11 +68,14 @@ class Store:
             by_shard[self._shards[self._numbers[key]]].append(key)
         values = {}
         for shard, wanted in by_shard.items():
-            with safe_open(shard, framework="numpy") as file:
-                data = file.get_slice("data")
-                for key in wanted:
-                    number = self._numbers[key]
-                    values[key] = data[self._starts[number] : self._ends[number]].tobytes()
+            try:
+                with safe_open(shard, framework="numpy") as file:
+                    data = file.get_slice("data")
+                    for key in wanted:
+                        number = self._numbers[key]
+                        values[key] = data[self._starts[number] : self._ends[number]].tobytes()
+            except (SafetensorError, FileNotFoundError) as error:
+                raise StageError(f"{shard} was damaged or deleted during the job; run the command again") from error
         return [values[key] for key in keys]
 
     @contextmanager
@@ -82,6 +93,7 @@ class Store:
                 held.clear()
                 held_bytes, since = 0, time.monotonic()
 
+        remove_drafts(self.folder, older_than=DRAFT_SECONDS)
         try:
             yield add
         finally:
@@ -102,6 +114,7 @@ class Store:
         self._index(shard)
 
     def _index(self, shard: Path) -> None:
+        self._seen.add(shard)
         with safe_open(shard, framework="numpy") as file:
             keys, ends = file.get_tensor("keys").tobytes(), file.get_tensor("ends").tolist()
         first = len(self._shards)

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
 
+import psutil
 import typer
 from typer import Argument, Option
 
@@ -18,6 +19,7 @@ from smart_solver.config import Scheme
 from smart_solver.data.splits import SplitName
 from smart_solver.errors import InputError, StageError
 from smart_solver.presets import load_settings
+from smart_solver.processes import is_lead
 from smart_solver.progress import BarSafeHandler
 
 app = typer.Typer(
@@ -27,6 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+DATASET = Path("/dataset")
 PATH_HELP = "A SMART-101 folder, a challenge JSON file, or a CSV file."
 Config = Annotated[str, Argument(help="A preset (demo, small, paper) or a YAML file.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, as in data.path=PATH.")]
@@ -44,7 +47,7 @@ def _stage(every_problem: bool = False) -> Iterator[None]:
     """Sends progress to standard error, and turns what a user can act on into a message and an exit code."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     log, handler = logging.getLogger("smart_solver"), BarSafeHandler()
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.INFO if is_lead() else logging.WARNING)
     log.addHandler(handler)
     try:
         yield
@@ -64,7 +67,7 @@ def _stage(every_problem: bool = False) -> Iterator[None]:
 @_stage()
 def run(config: Config, overrides: Overrides = None, out: NewRun = None) -> None:
     """Run every stage in order, skipping what is already done."""
-    display.show_outcome(pipeline.run(load_settings(config, overrides or ()), out or _default_run(config)))
+    display.show_outcome(pipeline.run(load_settings(config, overrides or ()), out or _default_run(config), "found"))
 
 
 @app.command()
@@ -75,7 +78,7 @@ def caption(
     only: Annotated[Literal["captions", "sam"] | None, Option(help="Compute just one of the two.")] = None,
 ) -> None:
     """Fill the cache with captions and SAM tokens."""
-    folders = pipeline.caption(load_settings(config, overrides or ()), only)
+    folders = pipeline.caption(load_settings(config, overrides or ()), only, "found")
     display.say("\n".join(f"Cached in {folder}" for folder in folders) or "The settings leave nothing to compute.")
 
 
@@ -84,7 +87,7 @@ def caption(
 def train(config: Config, overrides: Overrides = None, out: NewRun = None) -> None:
     """Train the key model and the value model."""
     command = shlex.join(["smart-solver", "caption", config, *(overrides or ())])
-    trained = pipeline.train(load_settings(config, overrides or ()), out or _default_run(config), command)
+    trained = pipeline.train(load_settings(config, overrides or ()), out or _default_run(config), command, "found")
     display.say(f"Trained {trained.folder}")
 
 
@@ -101,14 +104,35 @@ def predict(
     ] = None,
 ) -> None:
     """Write a run's predictions as JSON lines."""
-    display.say(f"Wrote {len(pipeline.predict(run, data, out, split, scheme, overrides or ())):,} predictions to {out}")
+    predictions = pipeline.predict(run, data, out, split, scheme, overrides or (), "found")
+    display.say(f"Wrote {len(predictions):,} predictions to {out}")
 
 
 @app.command()
 @_stage()
-def submit(run: RunFolder, data: Data, out: Out, overrides: Overrides = None) -> None:
-    """Write the challenge's answer file."""
-    display.say(f"Wrote {len(pipeline.submit(run, data, out, overrides or ())):,} answers to {out}")
+def submit(
+    run: RunFolder,
+    overrides: Overrides = None,
+    data: Annotated[
+        Path | None, Option(help=PATH_HELP, show_default=f"{DATASET}/VLAR-test.json, or else VLAR-val.json")
+    ] = None,
+    out: Out = Path("/submission/submission.json"),
+    budget: Annotated[float, Option(help="Seconds from the start of this process; `inf` for no limit.")] = 300,
+) -> None:
+    """Write the challenge's answer file, within a time budget."""
+    named = [DATASET / "VLAR-test.json", DATASET / "VLAR-val.json"]
+    data = data or next(filter(Path.exists, named), named[0])
+    result = pipeline.submit(run, data, out, overrides or (), budget, psutil.Process().create_time())
+    display.show_submission(result, out)
+    if result.failure:
+        raise StageError(f"{result.failure}\n{out} is complete, with the answers counted above.")
+
+
+@app.command()
+@_stage()
+def export(run: RunFolder, out: Annotated[Path, Option(help="A new folder.")], overrides: Overrides = None) -> None:
+    """Copy a run with its base models, for a machine with no network."""
+    display.say(f"Exported to {pipeline.export(run, out, overrides or ()).folder}")
 
 
 @app.command()

@@ -5,6 +5,9 @@ from typing import Any, Literal
 
 Scheme = Literal["puzzle", "instance", "few-shot", "answer", "all"]
 Routing = Literal["zero-shot", "key", "value", "true-skill"]
+Quantize = Literal["none", "8bit", "4bit"]
+Devices = Literal["one", "asked", "found"]
+"""What a stage works on: one device; those that a launcher or the `devices` setting asks for; or else every GPU."""
 
 KEY_VARIABLE = "SMART_SOLVER_API_KEY"
 """Not OPENAI_API_KEY, which would hand a user's OpenAI key to whichever server a run's settings name."""
@@ -44,6 +47,7 @@ class CaptionSettings:
     enabled: bool = True
     limit: int | None = bounded(None, 1)
     model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    quantize: Quantize = "none"
     picture_size: int = bounded(512, 28, 4096)
     pairs_prompt: str = "Write three questions about what is in this picture and where it is, each with its answer."
     caption_prompt: str = "Now describe the picture in detail."
@@ -58,6 +62,8 @@ class SamSettings:
     enabled: bool = True
     model: str = "facebook/sam-vit-base"
     picture_size: int = bounded(224, 16, 1024)
+    tokens: Literal["encoder", "decoder"] = "encoder"
+    points: int = bounded(8, 1, 32)
     grid: int = bounded(7, 1, 64)
     batch_size: int = bounded(8, 1)
 
@@ -89,6 +95,8 @@ class RoutedSettings:
     instructblip: str | None = None
     parts: PartsSettings = field(default_factory=PartsSettings)
     lora: LoraSettings = field(default_factory=LoraSettings)
+    quantize: Quantize = "none"
+    checkpoint: Literal["last", "best"] = "last"
     routing: Routing = "zero-shot"
     calibrate_router: bool = True
     value_rule: Literal["rank", "nearest"] = "rank"
@@ -108,13 +116,17 @@ class TrainSettings:
     warmup: float = bounded(0.1, 0, 1)
     weight_decay: float = bounded(0.01, 0)
     dropout: bool = False
-    save_every: int = bounded(200, 1)
+    drop_rate: float = bounded(0.2, 0, 1)
+    gradient_checkpointing: bool = False
+    save_seconds: float = bounded(45.0, 0)
+    logger: Literal["csv", "tensorboard", "wandb"] = "csv"
 
 
 @dataclass
 class Settings:
     seed: int = bounded(0, 0, 2**31)
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    devices: int | None = bounded(None, 1, 64)
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     shuffle_control: bool = False
     data: DataSettings = field(default_factory=DataSettings)
@@ -123,3 +135,16 @@ class Settings:
     sam: SamSettings = field(default_factory=SamSettings)
     solver: RoutedSettings = field(default_factory=RoutedSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
+
+
+def model_settings(settings: Settings) -> dict[str, tuple[object, str]]:
+    """The section and name of each setting that names a pretrained model in use, by the model's role."""
+    solver, captions = settings.solver, settings.captions
+    parts = {"vit": (solver.parts, "vit"), "t5": (solver.parts, "t5")}
+    found: dict[str, tuple[object, str]] = {}
+    found |= {"instructblip": (solver, "instructblip")} if solver.instructblip else parts
+    if captions.enabled and not captions.server.url:
+        found["captioner"] = (captions, "model")
+    if settings.sam.enabled:
+        found["sam"] = (settings.sam, "model")
+    return found

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -9,10 +10,18 @@ from rich.table import Table
 
 from smart_solver.evaluation.scores import Control, Figures, Score
 from smart_solver.pipeline import Outcome
+from smart_solver.processes import is_lead
 from smart_solver.puzzle import LETTERS, Prediction
+from smart_solver.submission import Submission
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 MOST_PROBLEMS = 50
+PASSES = {
+    "caption": "The models, with everything up to captions",
+    "sam": "The models, with SAM tokens but no caption",
+    "picture": "The models alone",
+    "guess": "A guess from the options, by no model",
+}
 
 
 def say(text: str, stderr: bool = False) -> None:
@@ -56,6 +65,17 @@ def show_outcome(outcome: Outcome) -> None:
         say(f"Predictions  {run.predictions}\nScore        {run.score}\nSubmission   {run.submission}")
 
 
+def show_submission(result: Submission, out: Path) -> None:
+    for fault in result.faults:
+        say(f"Answered without its picture: {fault}")
+    _show_table(["Answered by", "Puzzles"], [[title, f"{result.counts[name]:,}"] for name, title in PASSES.items()])
+    if result.pictureless:
+        say(f"{result.pictureless:,} puzzles have no picture to describe, so the models alone are all that they get.")
+    if not (result.finished or result.failure):
+        say("The time ran out before the last pass ended; --budget gives more.")
+    say(f"Wrote {len(result.predictions):,} answers to {out}")
+
+
 def show_solution(prediction: Prediction, options: Sequence[str]) -> None:
     trace = prediction.trace
     if "caption" in trace:
@@ -96,7 +116,7 @@ def _figure(value: float | None) -> str:
 
 
 def _console(stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    return Console(stderr=stderr, quiet=not (stderr or is_lead()), markup=False, emoji=False, highlight=False)
 
 
 def _plain(text: str) -> str:

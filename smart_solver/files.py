@@ -1,10 +1,16 @@
 """Reading a user's text file, and writing a file so that it is whole or absent."""
 
+import errno
 import os
+import shutil
+import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
-from smart_solver.errors import InputError
+from smart_solver.errors import InputError, StageError
 
 MAX_TEXT_BYTES = 2**30
 
@@ -22,17 +28,56 @@ def read_text(path: Path) -> str:
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
-    """Write beside `path`, then rename, so that no reader meets half a file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    with writing_whole(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+@contextmanager
+def writing_whole(path: Path) -> Iterator[BinaryIO]:
+    """Writes beside `path`, then renames, so that no reader meets half a file."""
+    draft = draft_of(path)
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:
+        advice = "; make room and run the command again" if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+        raise StageError(f"{path}: cannot be written ({error.strerror}){advice}") from error
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def filling_whole(folder: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which then takes the place of `folder`, if that is absent or empty."""
+    draft = draft_of(folder.absolute())
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        draft.replace(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{uuid.uuid4().hex}.tmp")
+
+
+def remove_drafts(folder: Path, older_than: float = 0) -> None:
+    """Removes what a killed job was in the middle of writing, if it is this many seconds old."""
+    for draft in folder.glob(f".{'?' * 32}.tmp"):
+        with suppress(OSError):
+            if time.time() - draft.stat().st_mtime >= older_than:
+                draft.unlink()
+
+
+def require_new_folder(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder}: exists and is not an empty folder, so it is left alone; choose another --out")
+    require_writable(folder / "file")
 
 
 def require_writable(path: Path) -> None:

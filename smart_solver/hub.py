@@ -1,15 +1,20 @@
 """Finding and loading pretrained models. A model is a folder, a hub id, or `id@revision`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 
 from smart_solver.cache import Store, digest
-from smart_solver.config import Settings
+from smart_solver.config import Quantize, Settings, model_settings
 from smart_solver.errors import InputError
+from smart_solver.machine import Machine
 from smart_solver.picture_index import file_digest, file_stamp
+from smart_solver.prefetch import ahead
+
+NEEDED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "README.md", "LICENSE*"]
 
 
 def pin(model: str) -> str:
@@ -17,8 +22,10 @@ def pin(model: str) -> str:
 
     A model already downloaded keeps its commit, or an edit to its card on the hub would orphan days of captions.
     """
-    if (folder := Path(model).expanduser()).is_dir():
-        return str(folder.resolve())
+    if (path := Path(model).expanduser()).is_dir() or (is_pth(model) and path.is_file()):
+        return str(path.resolve())
+    if is_pth(model):
+        raise InputError(f"{model}: no such file")
     name, _, revision = model.partition("@")
     try:
         known = try_to_load_from_cache(name, "config.json", revision=revision or None)
@@ -28,30 +35,63 @@ def pin(model: str) -> str:
     return f"{name}@{Path(config).parent.name}"
 
 
+def is_pth(model: str) -> bool:
+    """Meta publishes SAM as single files."""
+    return model.lower().endswith(".pth")
+
+
 def pin_models(settings: Settings) -> None:
     """Pins, in place, each model that the settings use."""
-    solver, captions, sam = settings.solver, settings.captions, settings.sam
-    if solver.instructblip:
-        solver.instructblip = pin(solver.instructblip)
-    else:
-        solver.parts.vit, solver.parts.t5 = pin(solver.parts.vit), pin(solver.parts.t5)
-    if captions.enabled and not captions.server.url:
-        captions.model = pin(captions.model)
-    if sam.enabled:
-        sam.model = pin(sam.model)
+    for section, name in model_settings(settings).values():
+        setattr(section, name, pin(getattr(section, name)))
 
 
 def fingerprint(model: str, cache_dir: str | Path) -> str:
-    """What stands for the model in a cache's recipe: its commit, or a hash of its folder's files."""
-    pinned = pin(model)
-    if not Path(pinned).is_dir():
+    """What stands for the model in a cache's recipe: its commit, or a hash of its files."""
+    place = Path(pinned := pin(model))
+    if not place.is_absolute():
         return pinned
-    files = sorted(path for path in Path(pinned).iterdir() if path.is_file())
-    stamps = [file_stamp(path) for path in files]
+    files = sorted(path for path in place.iterdir() if path.is_file()) if place.is_dir() else [place]
+    stamps = {path: file_stamp(path) for path in files}
     known = Store(cache_dir, "model-files", {})
+    new = [path for path in files if stamps[path] not in known]
     with known.writer() as add:
-        add({stamp: file_digest(path) for path, stamp in zip(files, stamps, strict=True) if stamp not in known})
-    return digest(b"".join(known.read(stamps))).hex()
+        add(dict(zip(map(stamps.__getitem__, new), ahead(file_digest, new), strict=True)))
+    return digest(b"".join(known.read(list(stamps.values())))).hex()
+
+
+def model_files(model: str) -> dict[Path, Path]:
+    """The files that loading needs, each with its place inside the model. Those of a hub model are downloaded."""
+    place = Path(pinned := pin(model))
+    if place.is_file():
+        return {place: Path()}
+    if not place.is_dir():
+        name, _, revision = pinned.partition("@")
+        try:
+            place = Path(snapshot_download(name, revision=revision, allow_patterns=NEEDED, ignore_patterns="onnx/*"))
+            if not any(place.glob("*.safetensors")):
+                snapshot_download(name, revision=revision, allow_patterns="pytorch_model*.bin")
+        except (EntryNotFoundError, HfHubHTTPError, OSError) as error:
+            raise InputError(f"{model}: the hub did not serve it ({_reason(error)})") from error
+    needed = NEEDED if any(place.glob("*.safetensors")) else [*NEEDED, "pytorch_model*.bin"]
+    files = {path: path.relative_to(place) for pattern in needed for path in place.rglob(pattern)}
+    return {path: inside for path, inside in files.items() if not inside.parts[0].startswith((".", "onnx"))}
+
+
+def quantized(quantize: Quantize, machine: Machine, spared: Sequence[str] | None = None) -> dict[str, Any]:
+    """Options for `load_weights`: the type and device, with all but the `spared` linear layers in 8 or 4 bits."""
+    options: dict[str, Any] = {"dtype": machine.dtype, "device_map": {"": machine.device}}
+    if quantize != "none":
+        from transformers import BitsAndBytesConfig
+
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_8bit=quantize == "8bit",
+            load_in_4bit=quantize == "4bit",
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_compute_dtype=machine.dtype,
+            llm_int8_skip_modules=spared and list(spared),
+        )
+    return options
 
 
 def load(loader: Any, model: str, **options: Any) -> Any:

@@ -1,7 +1,9 @@
 """The device and precision that the settings come to on this machine."""
 
 import ctypes
+import gc
 import platform
+import re
 import shutil
 import sys
 import sysconfig
@@ -12,18 +14,22 @@ from pathlib import Path
 
 import torch
 
-from smart_solver.config import Settings
-from smart_solver.errors import InputError
+from smart_solver.config import Devices, Settings
+from smart_solver.errors import InputError, StageError
+from smart_solver.ranks import ALONE, Ranks, join_ranks
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 GLIBC_SETTLED = {M_TRIM_THRESHOLD: 64 * 2**20, M_MMAP_THRESHOLD: 32 * 2**20, M_MMAP_MAX: 65536}
 """Where glibc's self-adjusting limits end up, by mallopt(3). Setting one stops the adjusting."""
+OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|ALLOC_FAILED")
+"""The CPU's allocator, CUDA and cuBLAS raise a plain RuntimeError."""
 
 
 @dataclass(frozen=True)
 class Machine:
     device: torch.device
     dtype: torch.dtype
+    ranks: Ranks = ALONE
 
     @property
     def precision(self) -> str:
@@ -59,11 +65,30 @@ class Machine:
             libc.malloc_trim(0)
 
 
-def choose_machine(settings: Settings) -> Machine:
+def choose_machine(settings: Settings, devices: Devices = "one") -> Machine:
     """By default a GPU if there is one, in bf16 if the card has it; otherwise the CPU in fp32."""
     if settings.device == "cuda" and not torch.cuda.is_available():
         raise InputError("device=cuda: torch finds no GPU on this machine")
     gpu = settings.device != "cpu" and torch.cuda.is_available()
+    found = torch.cuda.device_count() if gpu and devices == "found" else 1
+    ranks = ALONE if devices == "one" else join_ranks(gpu, settings.devices or found)
     native_bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
     bf16 = settings.precision == "bf16" or (settings.precision == "auto" and native_bf16)
-    return Machine(torch.device("cuda" if gpu else "cpu"), torch.bfloat16 if bf16 else torch.float32)
+    device = torch.device("cuda", ranks.local_rank) if gpu else torch.device("cpu")
+    return Machine(device, torch.bfloat16 if bf16 else torch.float32, ranks)
+
+
+def free_memory() -> None:
+    """Call it after dropping a model, so that the next has its room."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@contextmanager
+def if_out_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or OUT_OF_MEMORY.search(str(error)):
+            raise StageError(f"out of memory: {advice}. What was finished is kept.") from error
+        raise

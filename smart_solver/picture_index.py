@@ -16,6 +16,7 @@ BLANK = b"blank"
 
 PictureKeys = dict[Path, bytes]
 """The content hash of each picture that is not blank."""
+Faults = dict[Path, str]
 
 
 def check_pictures(puzzles: Iterable[Puzzle]) -> None:
@@ -24,15 +25,20 @@ def check_pictures(puzzles: Iterable[Puzzle]) -> None:
         pass
 
 
-def index_pictures(puzzles: Iterable[Puzzle], cache_dir: str | Path) -> PictureKeys:
-    """Like `check_pictures`, but opens only those whose path, size or modification time is new."""
+def index_pictures(puzzles: Iterable[Puzzle], cache_dir: str | Path, faults: Faults | None = None) -> PictureKeys:
+    """Like `check_pictures`, but opens only those whose path, size or modification time is new.
+
+    Given `faults`, a picture that fails is noted there and counts as blank.
+    """
     owners = _owners(puzzles)
     index = Store(cache_dir, "pictures", {})
     stamps = {path: file_stamp(path) for path in owners}
     new = [(path, owner) for path, owner in owners.items() if stamps[path] not in index]
     with index.writer() as add:
-        for path, key in _examine_all(new):
+        for path, key in _examine_all(new, faults):
             add({stamps[path]: key})
+    for path in faults or ():
+        del stamps[path]
     return {path: key for path, key in zip(stamps, index.read(list(stamps.values())), strict=True) if key != BLANK}
 
 
@@ -54,19 +60,19 @@ def _owners(puzzles: Iterable[Puzzle]) -> dict[Path, str]:
     return {puzzle.picture: puzzle.id for puzzle in puzzles if puzzle.picture}
 
 
-def _examine_all(pictures: Sequence[tuple[Path, str]]) -> Iterator[tuple[Path, bytes]]:
+def _examine_all(pictures: Sequence[tuple[Path, str]], faults: Faults | None = None) -> Iterator[tuple[Path, bytes]]:
     if not pictures:
         return
-    problems = []
+    problems = {} if faults is None else faults
     with progress_bar("Checking pictures", len(pictures), "pictures") as bar:
         for (path, owner), result in zip(pictures, ahead(_examine, (path for path, _ in pictures)), strict=True):
             if isinstance(result, str):
-                problems.append(f"puzzle {owner}: {result}")
+                problems[path] = f"puzzle {owner}: {result}"
             else:
                 yield path, result
             bar.update()
-    if problems:
-        raise InputError(*problems)
+    if problems and faults is None:
+        raise InputError(*problems.values())
 
 
 def _examine(path: Path) -> bytes | str:

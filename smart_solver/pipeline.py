@@ -6,29 +6,32 @@ Modules that load torch are imported late: bad input is refused before that wait
 import copy
 import json
 import logging
+import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from smart_solver.config import DataSettings, Scheme, Settings
+from smart_solver.config import DataSettings, Devices, Scheme, Settings
 from smart_solver.data.practice import practice_folder
 from smart_solver.data.records import check_text
 from smart_solver.data.sources import read_puzzles, read_split
 from smart_solver.data.splits import SplitName, Splits, split
 from smart_solver.errors import InputError
 from smart_solver.evaluation import scores
-from smart_solver.evaluation.answers import read_answers, require_replaceable, write_predictions, write_submission
+from smart_solver.evaluation.answers import read_answers, require_replaceable, write_submission
 from smart_solver.evaluation.scores import Control, Score
-from smart_solver.files import read_text, write_whole
+from smart_solver.files import read_text, require_new_folder, write_whole
 from smart_solver.picture_index import PictureKeys, check_pictures, index_pictures
+from smart_solver.processes import is_lead
 from smart_solver.puzzle import Prediction, Puzzle
 from smart_solver.runs import Run, data_fingerprint
-from smart_solver.solvers.routing import check_routable, check_trainable, experts_for, share_of
+from smart_solver.solvers.routing import check_routable, check_trainable, experts_for
+from smart_solver.submission import Submission, submit_by
 
 if TYPE_CHECKING:
     from smart_solver.perception.percepts import Percepts
-    from smart_solver.solvers.experts import Experts
 
 log = logging.getLogger(__name__)
 
@@ -51,65 +54,66 @@ def check(path: str | Path, scheme: Scheme = "puzzle", pictures: bool = True) ->
     return puzzles, split(puzzles, DataSettings(scheme=scheme))
 
 
-def caption(settings: Settings, only: Literal["captions", "sam"] | None = None) -> list[Path]:
+def caption(
+    settings: Settings, only: Literal["captions", "sam"] | None = None, devices: Devices = "asked"
+) -> list[Path]:
     """Fills the cache for every split, and returns the folders that hold the results."""
     settings, splits = _read(settings)
     settings.captions.enabled &= only != "sam"
     settings.sam.enabled &= only != "captions"
-    percepts = _perceive(settings, _index(settings, *splits), *splits)
-    percepts.fill_captions()
-    percepts.fill_sam()
-    return [store.folder for store in (percepts.captions, percepts.sam) if store]
+    percepts = _perceive(settings, devices, _index(settings, *splits), *splits)
+    _fill(percepts)
+    return [shelf.store.folder for shelf in percepts.shelves]
 
 
-def train(settings: Settings, out: str | Path, caption_command: str = "smart-solver caption") -> Run:
+def train(
+    settings: Settings, out: str | Path, caption_command: str = "smart-solver caption", devices: Devices = "asked"
+) -> Run:
     """Trains the models that `out` lacks. A missing caption is an error; missing SAM tokens are computed."""
     target, settings, splits, keys = _begin(settings, out)
-    percepts = _perceive(settings, keys, splits.train, splits.val)
-    percepts.require_captions(caption_command)
-    percepts.fill_sam()
-    _train(target, percepts, splits)
+    if untrained := _untrained(target, settings):
+        percepts = _perceive(settings, devices, keys, splits.train, splits.val)
+        percepts.require_captions(caption_command)
+        _fill(percepts, target, untrained)
+
+        from smart_solver.stages import work
+
+        work.train(target, percepts, splits)
     return target
 
 
-def run(settings: Settings, out: str | Path) -> Outcome:
+def run(settings: Settings, out: str | Path, devices: Devices = "asked") -> Outcome:
     """Every stage, skipping what is already done."""
     target, settings, splits, keys = _begin(settings, out, will_answer=True)
-    needs_control = settings.shuffle_control and not target.control.exists()
-    untrained = not all(target.weights(name).exists() for name in experts_for(settings.solver.routing))
-    if untrained or (splits.test and (needs_control or not target.predictions.exists())):
-        percepts = _perceive(settings, keys, *splits)
-        percepts.fill_captions()
-        percepts.fill_sam()
-        _test(target, _train(target, percepts, splits), splits.test)
+    untrained = _untrained(target, settings)
+    needs_answers = splits.test and (untrained or not target.predictions.exists())
+    needs_control = splits.test and settings.shuffle_control and (untrained or not target.control.exists())
+    if untrained or needs_answers or needs_control:
+        percepts = _perceive(settings, devices, keys, *splits)
+        _fill(percepts, target, untrained)
+
+        from smart_solver.stages import work
+
+        if untrained:
+            work.train(target, percepts, splits)
+        if needs_answers:
+            work.answer(target, percepts, splits.test, target.predictions)
+        if needs_control:
+            work.control(target, percepts, splits.test)
     if not splits.test:
         return Outcome(target, settings, None, {})
     predictions = read_answers(target.predictions)
     result = scores.score(splits.test, predictions)
-    write_submission(target.submission, predictions)
-    write_whole(target.score, json.dumps(asdict(result), indent=2) + "\n")
+    if is_lead():
+        write_submission(target.submission, predictions)
+        write_whole(target.score, json.dumps(asdict(result), indent=2) + "\n")
     control = json.loads(read_text(target.control)) if settings.shuffle_control else {}
     return Outcome(target, settings, result, {name: Control(**figures) for name, figures in control.items()})
 
 
 def answer(run: str | Path, puzzles: Sequence[Puzzle], overrides: Sequence[str] = ()) -> list[Prediction]:
-    """A trained run's predictions, computing whatever captions and SAM tokens they lack."""
-    source = Run(run)
-    settings = source.settings(overrides)
-    routing = settings.solver.routing
-    source.require_weights(experts_for(routing))
-    check_routable(puzzles, routing)
-    percepts = _perceive(settings, _index(settings, puzzles), puzzles)
-    percepts.fill_captions()
-    percepts.fill_sam()
-
-    from smart_solver.solvers.experts import Experts
-    from smart_solver.solvers.routed import RoutedSolver
-
-    experts = Experts(percepts, experts_for(routing))
-    for name in experts_for(routing):
-        experts.load(source, name)
-    return RoutedSolver(experts, routing).solve(puzzles)
+    """A trained run's predictions on one device, computing whatever captions and SAM tokens they lack."""
+    return _answer(*_open(run, overrides), puzzles, None, "one")
 
 
 def predict(
@@ -119,24 +123,47 @@ def predict(
     split: SplitName | None = None,
     scheme: Scheme | None = None,
     overrides: Sequence[str] = (),
+    devices: Devices = "asked",
 ) -> list[Prediction]:
     """Writes one line of JSON for each puzzle of the split. The scheme is by default the run's, on its own data."""
-    require_replaceable(Path(out).expanduser())
-    settings = Run(run).settings(overrides)
+    require_replaceable(out := Path(out).expanduser())
+    source, settings = _open(run, overrides)
     is_own = settings.data.path == str(Path(data).expanduser().resolve())
     scheme = scheme or (settings.data.scheme if is_own else "puzzle")
     puzzles = read_split(data, split, DataSettings(scheme=scheme, shots=settings.data.shots), settings.seed)
-    predictions = answer(run, puzzles, overrides)
-    write_predictions(Path(out).expanduser(), predictions)
-    return predictions
+    return _answer(source, settings, puzzles, out, devices)
 
 
-def submit(run: str | Path, data: str | Path, out: str | Path, overrides: Sequence[str] = ()) -> list[Prediction]:
-    """Writes the challenge's answer file."""
-    require_replaceable(Path(out).expanduser())
-    predictions = answer(run, read_split(data, None, DataSettings()), overrides)
-    write_submission(Path(out).expanduser(), predictions)
-    return predictions
+def submit(
+    run: str | Path,
+    data: str | Path,
+    out: str | Path,
+    overrides: Sequence[str] = (),
+    budget: float = 300,
+    started: float | None = None,
+) -> Submission:
+    """Writes the challenge's answer file within `budget` seconds of `started`, by `time.time`, or else of now."""
+    if not budget > 0:
+        raise InputError(f"--budget {budget}: must be a number of seconds above 0")
+    deadline = (started or time.time()) + budget
+    require_replaceable(out := Path(out).expanduser())
+    source, settings = _open(run, overrides)
+    puzzles = read_split(data, None, DataSettings())
+    check_routable(puzzles, settings.solver.routing)
+    return submit_by(deadline, source, Path(data), puzzles, out, overrides)
+
+
+def export(run: str | Path, out: str | Path, overrides: Sequence[str] = ()) -> Run:
+    """Copies a run, with its base models, to a new folder that needs no network."""
+    source, settings = _open(run, overrides)
+    require_new_folder(out := Path(out).expanduser())
+    if settings.captions.enabled and settings.captions.server.url:
+        raise InputError("an exported run can reach no server; add captions.server.url=null or captions.enabled=false")
+
+    from smart_solver.stages import export
+
+    export.export(source, settings, experts_for(settings.solver.routing), out)
+    return Run(out)
 
 
 def solve(
@@ -177,51 +204,56 @@ def _index(settings: Settings, *splits: Sequence[Puzzle]) -> PictureKeys:
 def _begin(settings: Settings, out: str | Path, will_answer: bool = False) -> tuple[Run, Settings, Splits, PictureKeys]:
     target = Run(out)
     target.check_free()
+    if settings.train.logger != "csv" and not find_spec(settings.train.logger):
+        raise InputError(f"train.logger={settings.train.logger} needs its package: pip install {settings.train.logger}")
     settings, splits = _read(settings)
     keys = _index(settings, *splits)
-    check_trainable(splits.train, settings)
+    check_trainable(splits, settings)
     check_routable(splits.test if will_answer else (), settings.solver.routing)
 
     from smart_solver.hub import pin_models
 
     pin_models(settings)
-    target.begin(settings, data_fingerprint(splits, keys))
+    if target.is_begun:  # It keeps its global batch on any devices.
+        settings.train.global_batch_size = settings.train.global_batch_size or target.settings().train.global_batch_size
+    target.check_same(settings, data_fingerprint(splits, keys))
     return target, settings, splits, keys
 
 
-def _perceive(settings: Settings, keys: PictureKeys, *splits: Sequence[Puzzle]) -> "Percepts":
+def _untrained(target: Run, settings: Settings) -> list[str]:
+    return [name for name in experts_for(settings.solver.routing) if not target.weights(name).exists()]
+
+
+def _open(run: str | Path, overrides: Sequence[str]) -> tuple[Run, Settings]:
+    source = Run(run)
+    settings = source.settings(overrides)
+    source.require_weights(experts_for(settings.solver.routing), best=settings.solver.checkpoint == "best")
+    return source, settings
+
+
+def _answer(
+    source: Run, settings: Settings, puzzles: Sequence[Puzzle], out: Path | None, devices: Devices
+) -> list[Prediction]:
+    check_routable(puzzles, settings.solver.routing)
+    percepts = _perceive(settings, devices, _index(settings, puzzles), puzzles)
+    _fill(percepts)
+
+    from smart_solver.stages import work
+
+    return work.answer(source, percepts, puzzles, out)
+
+
+def _perceive(settings: Settings, devices: Devices, keys: PictureKeys, *splits: Sequence[Puzzle]) -> "Percepts":
     from smart_solver.machine import choose_machine
     from smart_solver.perception.percepts import Percepts
 
-    machine = choose_machine(settings)
-    log.info("Working on the %s in %s.", "GPU" if machine.is_gpu else "CPU", machine.precision)
+    machine, train = choose_machine(settings, devices), settings.train
+    train.global_batch_size = train.global_batch_size or train.batch_size * machine.ranks.size
     return Percepts(settings, machine, keys, *splits)
 
 
-def _train(target: Run, percepts: "Percepts", splits: Splits) -> "Experts":
-    from smart_solver.solvers.experts import Experts
-    from smart_solver.training.fit import fit
+def _fill(percepts: "Percepts", target: Run | None = None, untrained: Sequence[str] = ()) -> None:
+    from smart_solver.stages.plan import announce
 
-    routing = percepts.settings.solver.routing
-    experts = Experts(percepts, experts_for(routing))
-    experts.prompter.check(puzzle for puzzles in splits for puzzle in puzzles)
-    for name in experts_for(routing):
-        if target.weights(name).exists():
-            log.info("The %s model is already trained.", name)
-            experts.load(target, name)
-        else:
-            fit(experts, name, share_of(name, splits.train, routing), share_of(name, splits.val, routing), target)
-    return experts
-
-
-def _test(target: Run, experts: "Experts", puzzles: Sequence[Puzzle]) -> None:
-    from smart_solver.solvers.control import shuffle_control
-    from smart_solver.solvers.routed import RoutedSolver
-
-    routing = experts.settings.solver.routing
-    if puzzles and not target.predictions.exists():
-        write_predictions(target.predictions, RoutedSolver(experts, routing).solve(puzzles))
-    if puzzles and experts.settings.shuffle_control:
-        shares = {name: share_of(name, puzzles, routing) for name in experts_for(routing)}
-        control = {name: asdict(shuffle_control(experts, name, share)) for name, share in shares.items() if share}
-        write_whole(target.control, json.dumps(control, indent=2) + "\n")
+    announce(percepts, target, untrained)
+    percepts.fill()

@@ -129,9 +129,7 @@ def _out_of_range(settings: Settings) -> Iterator[str]:
 
 
 def _contradictions(settings: Settings) -> Iterator[str]:
-    solver, train, sam = settings.solver, settings.train, settings.sam
-    if train.global_batch_size and train.global_batch_size % train.batch_size:
-        yield f"train.global_batch_size={train.global_batch_size}: must be a multiple of train.batch_size"
+    solver, sam = settings.solver, settings.sam
     if solver.value_rule == "nearest" and not solver.generate_values:
         yield "solver.value_rule=nearest needs solver.generate_values=true"
     if solver.parts.qformer_width % solver.parts.qformer_heads:

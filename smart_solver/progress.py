@@ -2,15 +2,18 @@
 
 import logging
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tqdm import tqdm
 
+from smart_solver.processes import is_lead
 
-def progress_bar(title: str, total: int, unit: str) -> "tqdm[NoReturn]":
-    """A bar with the time left. In a log file it is redrawn only twice a minute."""
+
+def progress_bar(title: str, total: int, unit: str, done: int = 0) -> "tqdm[NoReturn]":
+    """A bar with the time left. In a log file it is redrawn only twice a minute. Only the lead rank draws it."""
     interval = 0.2 if sys.stderr.isatty() else 30
-    return tqdm(desc=title, total=total, unit=f" {unit}", mininterval=interval, maxinterval=60, smoothing=0.05)
+    pace: dict[str, Any] = {"mininterval": interval, "maxinterval": 60, "smoothing": 0.05}
+    return tqdm(desc=title, total=total, initial=done, unit=f" {unit}", disable=not is_lead(), **pace)
 
 
 class BarSafeHandler(logging.Handler):

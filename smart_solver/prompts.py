@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from smart_solver.errors import InputError
-from smart_solver.puzzle import LETTERS, Expert, Puzzle, Skill
+from smart_solver.perception.captions import Caption
+from smart_solver.prefetch import chunks
+from smart_solver.puzzle import LETTERS, Detail, Expert, Puzzle, Skill
 from smart_solver.spelling import Speller
 
 INSTRUCTIONS: dict[Expert, str] = {
@@ -39,6 +41,20 @@ class Example:
     prompt: Ids
     answers: list[Ids]
     caption_tokens_cut: int = 0
+    detail: Detail = Detail.CAPTION
+    caption: Caption | None = None
+
+    @property
+    def caption_trace(self) -> dict[str, Any]:
+        if (caption := self.caption) is None:
+            return {}
+        said = {"pairs": caption.pairs, "caption": caption.text, "caption_cut": caption.cut}
+        return said | {"caption_tokens_dropped": self.caption_tokens_cut}
+
+
+def by_length(examples: Sequence[Example], batch_size: int) -> list[Sequence[int]]:
+    """The examples' positions, in batches of prompts of like length."""
+    return chunks(sorted(range(len(examples)), key=lambda position: len(examples[position].prompt)), batch_size)
 
 
 class Prompter:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,6 +10,14 @@ LETTERS = tuple("ABCDEFGHI")
 
 Expert = Literal["key", "value"]
 """The key model answers with an option's letter, the value model with its text."""
+
+
+class Detail(IntEnum):
+    """How much a model is given of a picture. Each level adds to the one before."""
+
+    PICTURE = 0
+    SAM = 1
+    CAPTION = 2
 
 
 class Skill(StrEnum):

@@ -2,19 +2,22 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
 
-from smart_solver.config import Settings
+from smart_solver.config import Settings, model_settings
 from smart_solver.errors import InputError
-from smart_solver.files import read_text, require_writable, write_whole
-from smart_solver.picture_index import PictureKeys
+from smart_solver.evaluation.guess import Guesser
+from smart_solver.files import read_text, remove_drafts, require_writable, write_whole
+from smart_solver.picture_index import PictureKeys, file_stamp
 from smart_solver.presets import flatten, load_settings, to_yaml
-from smart_solver.puzzle import Expert, Puzzle
+from smart_solver.puzzle import Puzzle
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,12 +31,17 @@ PLACEMENT = (
     "captions.server.",
     "sam.batch_size",
     "solver.batch_size",
-    "train.save_every",
+    "train.batch_size",
+    "train.gradient_checkpointing",
+    "train.save_seconds",
+    "train.logger",
 )
 """Settings for where and how fast the work is done. They may change when a run goes on."""
 ANSWERING = (
     "precision",
     "captions.",
+    "solver.quantize",
+    "solver.checkpoint",
     "solver.routing",
     "solver.calibrate_router",
     "solver.value_",
@@ -41,6 +49,8 @@ ANSWERING = (
     "solver.prompt_tokens",
 )
 """Settings that may also change when a trained run answers."""
+BUNDLED = "./models/"
+"""How an exported run names the base models inside its folder."""
 
 
 class Run:
@@ -54,64 +64,57 @@ class Run:
         self._record = self.folder / "run.json"
         self._settings = self.folder / "settings.yaml"
 
+    @property
+    def is_begun(self) -> bool:
+        return self._record.exists() and (self._settings.exists() or self._holds_weights)
+
+    @property
+    def _holds_weights(self) -> bool:
+        return any(path.suffix in (".safetensors", ".ckpt") for path in self.folder.glob("*"))
+
     def check_free(self) -> None:
         """Refuses a folder that holds something other than a run."""
         require_writable(self._record)
-        if not self._record.exists() and any(not path.name.startswith(".") for path in self.folder.glob("*")):
+        if any(not path.name.startswith(".") for path in self.folder.glob("*")) and not self._record.exists():
             raise InputError(f"{self.folder}: holds files but no run; choose an empty or new folder with --out")
 
-    def begin(self, settings: Settings, data: str) -> None:
-        """Starts the run, or goes on with it. Trained weights bind it to their settings and data."""
-        self.check_free()
-        if any(self.folder.glob("*.safetensors")):
-            free = (*PLACEMENT, "data.path", "shuffle_control")
-            saved = self.settings()
-            differences = _differences(saved, settings, free)
-            if bool(saved.captions.server.url) != bool(settings.captions.server.url):
-                differences.append("one takes its captions from a server, and the other does not")
-            if self._read_record().get("data") != data:
-                differences.append("the puzzles or their pictures differ")
-            if differences:
-                raise InputError(f"{self.folder} holds another run; choose a new folder with --out", *differences)
-        else:
-            record = {"format": FORMAT, "data": data, "versions": {name: version(name) for name in LIBRARIES}}
-            write_whole(self._record, json.dumps(record, indent=2) + "\n")
+    def check_same(self, settings: Settings, data: Mapping[str, str]) -> None:
+        """Refuses to go on with a run that has other settings or data."""
+        if not self.is_begun:
+            return
+        saved, before = self.settings(), self.record()["data"]
+        differences = _differences(saved, settings, (*PLACEMENT, "data.path", "shuffle_control"))
+        if bool(saved.captions.server.url) != bool(settings.captions.server.url):
+            differences.append("one takes its captions from a server, and the other does not")
+        differences += [f"the {part} differ" for part in data if before.get(part) != data[part]]
+        if differences:
+            raise InputError(f"{self.folder} holds another run; choose a new folder with --out", *differences)
+
+    @contextmanager
+    def training(self, settings: Settings, data: Mapping[str, str], facts: Mapping[str, Any]) -> Iterator[None]:
+        """Binds the folder to these settings and data, unless training fails before it has saved anything."""
+        self.check_same(settings, data)
+        if not self.is_begun:
+            versions = {name: version(name) for name in LIBRARIES}
+            self.write_record({"format": FORMAT, "versions": versions, "data": data, **facts})
+        self.write_settings(settings)
+        remove_drafts(self.folder)
+        try:
+            yield
+        except Exception:
+            if not self._holds_weights:
+                shutil.rmtree(self.logs, ignore_errors=True)
+                self._settings.unlink()
+            raise
+
+    def write_record(self, record: Mapping[str, Any]) -> None:
+        write_whole(self._record, json.dumps(record, indent=2) + "\n")
+
+    def write_settings(self, settings: Settings) -> None:
         write_whole(self._settings, to_yaml(settings))
 
-    def settings(self, overrides: Sequence[str] = ()) -> Settings:
-        self._read_record()
-        settings = load_settings(self._settings, overrides)
-        if fixed := _differences(load_settings(self._settings), settings, PLACEMENT + ANSWERING):
-            raise InputError(f"{self.folder}: these settings were fixed when it was trained", *fixed)
-        return settings
-
-    def weights(self, expert: Expert, finished: bool = True) -> Path:
-        return self.folder / (f"{expert}.safetensors" if finished else f"{expert}.partial.safetensors")
-
-    def require_weights(self, experts: Iterable[Expert]) -> None:
-        if missing := [expert for expert in experts if not self.weights(expert).is_file()]:
-            raise InputError(f"{self.folder}: it has no trained {missing[0]} model; `smart-solver train` makes one")
-
-    def save_weights(self, expert: Expert, tensors: Mapping[str, "Tensor"], finished: bool) -> None:
-        from safetensors.torch import save
-
-        if finished:  # Results of earlier weights would pass for these weights'.
-            for stale in (self.predictions, self.submission, self.score, self.control):
-                stale.unlink(missing_ok=True)
-        write_whole(self.weights(expert, finished), save({name: t.detach().cpu() for name, t in tensors.items()}))
-        if finished:
-            self.weights(expert, finished=False).unlink(missing_ok=True)
-
-    def load_weights(self, expert: Expert) -> dict[str, "Tensor"]:
-        from safetensors.torch import load_file
-
-        try:
-            return load_file(self.weights(expert))
-        except SafetensorError as error:
-            raise InputError(f"{self.weights(expert)}: damaged ({error}); delete it and train again") from error
-
-    def _read_record(self) -> dict[str, Any]:
-        if not self._record.is_file():
+    def record(self) -> dict[str, Any]:
+        if not self.is_begun:
             raise InputError(f"{self.folder}: not a run's folder; `smart-solver train` makes one")
         try:
             record = dict(json.loads(read_text(self._record)))
@@ -121,22 +124,79 @@ class Run:
             raise InputError(f"{self._record}: format {record.get('format')} needs a later smart-solver")
         return record
 
+    def settings(self, overrides: Sequence[str] = ()) -> Settings:
+        self.record()
+        settings = load_settings(self._settings, ["devices=null", *overrides])
+        if fixed := _differences(load_settings(self._settings), settings, PLACEMENT + ANSWERING):
+            raise InputError(f"{self.folder}: these settings were fixed when it was trained", *fixed)
+        for section, name in model_settings(settings).values():
+            if (model := getattr(section, name)).startswith(BUNDLED):
+                setattr(section, name, str(self.folder.resolve() / model))
+        return settings
 
-def data_fingerprint(splits: Iterable[Sequence[Puzzle]], keys: PictureKeys) -> str:
-    """Stays the same when the data moves, and changes when anything that a model or a score reads does."""
-    running = hashlib.sha256()
-    for position, puzzles in enumerate(splits):
-        for p in puzzles:
-            picture = keys.get(p.picture, b"").hex() if p.picture else ""
-            facts = [position, p.source, p.id, p.context, p.question, p.options, p.answer, p.skill, picture]
-            running.update(json.dumps(facts).encode())
-    return running.hexdigest()
+    def guesser(self) -> Guesser:
+        return dict(self.record().get("guesser", {}))
+
+    def identity(self, settings: Settings) -> dict[str, Any]:
+        """Changes whenever the run's answers could."""
+        shaping = {name: value for name, value in flatten(settings).items() if not name.startswith(PLACEMENT)}
+        stamps = [file_stamp(path).hex() for path in sorted(self.folder.glob("*.safetensors"))]
+        return shaping | {"weights": stamps, "served": bool(settings.captions.server.url)}
+
+    def weights(self, model: str, best: bool = False) -> Path:
+        return self.folder / (f"{model}.best.safetensors" if best else f"{model}.safetensors")
+
+    def checkpoint(self, model: str) -> Path:
+        return self.folder / f"{model}.ckpt"
+
+    def require_weights(self, models: Iterable[str], best: bool) -> None:
+        for model in models:
+            if not self.weights(model).is_file() and not (best and self.weights(model, best).is_file()):
+                raise InputError(f"{self.folder}: it has no trained {model} model; `smart-solver train` makes one")
+            if not self.weights(model, best).is_file():
+                raise InputError(f"solver.checkpoint=best: {self.folder} has no {model} model chosen by validation")
+
+    def save_weights(self, model: str, tensors: Mapping[str, "Tensor"], best: bool = False) -> None:
+        from safetensors.torch import save
+
+        for stale in (self.predictions, self.submission, self.score, self.control):
+            stale.unlink(missing_ok=True)  # Results of earlier weights would pass for these weights'.
+        write_whole(self.weights(model, best), save({name: t.detach().cpu() for name, t in tensors.items()}))
+        if not best:
+            self.checkpoint(model).unlink(missing_ok=True)
+
+    def load_weights(self, model: str, best: bool = False) -> dict[str, "Tensor"]:
+        from safetensors.torch import load_file
+
+        try:
+            return load_file(self.weights(model, best))
+        except SafetensorError as error:
+            raise InputError(f"{self.weights(model, best)}: damaged ({error}); delete it and train again") from error
+
+
+def facts_of(puzzle: Puzzle, keys: PictureKeys) -> list[Any]:
+    """All that a model learns from or reads. It stays the same when the data moves."""
+    picture = keys.get(puzzle.picture, b"").hex() if puzzle.picture else ""
+    text = [puzzle.context, puzzle.question, puzzle.options, puzzle.answer, puzzle.answer_text, puzzle.rationale]
+    return [puzzle.source, puzzle.id, puzzle.skill, *text, picture]
+
+
+def data_fingerprint(splits: Iterable[Sequence[Puzzle]], keys: PictureKeys) -> dict[str, str]:
+    """A hash for each split's puzzles and one for its pictures, so that a message can name which changed."""
+    hashes: dict[str, str] = {}
+    for name, puzzles in zip(("training", "validation", "test"), splits, strict=True):
+        texts, pictures = hashlib.sha256(), hashlib.sha256()
+        for *text, picture in (facts_of(puzzle, keys) for puzzle in puzzles):
+            texts.update(json.dumps(text).encode())
+            pictures.update(f"{picture},".encode())
+        hashes |= {f"{name} puzzles": texts.hexdigest(), f"{name} pictures": pictures.hexdigest()}
+    return hashes
 
 
 def _differences(saved: Settings, asked: Settings, free: tuple[str, ...]) -> list[str]:
     before = flatten(saved)
     return [
-        f"{name} is {before[name]} there, and {value} here"
+        f"{name} is {before.get(name)} there, and {value} here"
         for name, value in flatten(asked).items()
-        if value != before[name] and not name.startswith(free)
+        if value != before.get(name) and not name.startswith(free)
     ]

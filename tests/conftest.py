@@ -1,5 +1,6 @@
 """Tiny random models, built once with no download, and the real puzzles if they are at hand."""
 
+import json
 import os
 import tarfile
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import torch
 import transformers
 from hypothesis import settings as hypothesis_settings
+from PIL import Image
 from typer.testing import CliRunner
 
 from benchmarks import random_models
@@ -80,7 +82,7 @@ def puzzles(practice):
 def tiny_sizes(models, practice):
     """Overrides that shrink the `paper` preset."""
     return [
-        *(f"data.path={practice}", "data.scheme=instance", "precision=fp32"),
+        *(f"data.path={practice}", "data.scheme=instance", "precision=fp32", "devices=1"),
         *(f"captions.model={models}/qwen2.5", "captions.picture_size=56"),
         *("captions.pairs_tokens=4", "captions.caption_tokens=6"),
         *(f"sam.model={models}/sam", "sam.picture_size=128", "sam.grid=2"),
@@ -110,8 +112,7 @@ def perceive(tiny, puzzles):
 def build_experts(perceive, puzzles):
     def build(*overrides, puzzles=puzzles):
         percepts = perceive("captions.enabled=false", *overrides, puzzles=puzzles)
-        percepts.fill_captions()
-        percepts.fill_sam()
+        percepts.fill()
         return Experts(percepts, ["key", "value"])
 
     return build
@@ -125,6 +126,30 @@ def cli():
         return result
 
     return invoke
+
+
+@pytest.fixture(scope="session")
+def settings(tiny_sizes, tmp_path_factory):
+    return ["paper", *tiny_sizes, f"cache.dir={tmp_path_factory.mktemp('cache')}", "shuffle_control=true"]
+
+
+@pytest.fixture(scope="session")
+def trained(cli, settings, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "tiny"
+    cli("run", *settings, "--out", folder)
+    return folder
+
+
+@pytest.fixture
+def challenge(tmp_path):
+    (tmp_path / "test-images").mkdir()
+    items = []
+    for number, colour in enumerate(("red", "white", "blue")):
+        Image.new("RGB", (60, 40), colour).save(tmp_path / "test-images" / f"{number}.png")
+        options = dict(zip("ABCDE", "12345", strict=True))
+        items.append({"Id": str(number), "Question": "How many?", "Image": f"{number}.png", "Answer": "A"} | options)
+    (tmp_path / "VLAR-test.json").write_text(json.dumps({"VLAR": items}))
+    return tmp_path / "VLAR-test.json"
 
 
 @pytest.fixture(scope="session")

@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 from PIL import Image
 
-from smart_solver import picture_index
+from smart_solver import hub, picture_index
 from smart_solver.cache import Store, digest
-from smart_solver.errors import InputError
+from smart_solver.errors import InputError, StageError
 from smart_solver.perception import percepts as percepts_module
 
 A, B = digest(b"a"), digest(b"b")
@@ -47,8 +47,7 @@ def test_a_second_run_reads_only_the_picture_that_changed(tmp_path, puzzles, mon
 
 def test_blank_and_cached_pictures_load_no_model(perceive, puzzles, tmp_path, monkeypatch):
     first = perceive(puzzles=puzzles[:1])
-    first.fill_captions()
-    first.fill_sam()
+    first.fill()
     Image.new("RGBA", (50, 50)).save(tmp_path / "blank.png")
     blank = replace(puzzles[0], picture=tmp_path / "blank.png")
     twin = replace(puzzles[0], picture=shutil.copy(puzzles[0].picture, tmp_path / "twin.png"))
@@ -56,8 +55,7 @@ def test_blank_and_cached_pictures_load_no_model(perceive, puzzles, tmp_path, mo
     monkeypatch.delattr(percepts_module, "SamEncoder")
 
     second = perceive(puzzles=[blank, twin])
-    second.fill_captions()
-    second.fill_sam()
+    second.fill()
 
     assert second.read_captions([blank, twin]) == [None, *first.read_captions(puzzles[:1])]
     assert second.read_sam([blank, twin])[1].tolist() == [[0] * 4, [1] * 4]
@@ -69,7 +67,9 @@ def test_blank_and_cached_pictures_load_no_model(perceive, puzzles, tmp_path, mo
         ("captions.caption_prompt=Look.", {"captions"}),
         ("captions.pairs_tokens=5", {"captions"}),
         ("captions.model={models}/qwen3", {"captions"}),
+        ("captions.quantize=4bit", {"captions"}),
         ("sam.grid=4", {"sam"}),
+        ("sam.tokens=decoder", {"sam"}),
         ("data.crop=true", {"captions", "sam"}),
         ("precision=bf16", {"captions", "sam"}),
         ("captions.batch_size=1", set()),
@@ -77,12 +77,13 @@ def test_blank_and_cached_pictures_load_no_model(perceive, puzzles, tmp_path, mo
 )
 def test_a_setting_changes_the_keys_of_just_what_it_affects(perceive, models, override, changed):
     before, after = perceive(), perceive(override.format(models=models))
-    assert {k for k in ("captions", "sam") if getattr(before, k).folder != getattr(after, k).folder} == changed
+    pairs = zip(("captions", "sam"), before.shelves, after.shelves, strict=True)
+    assert {kind for kind, one, other in pairs if one.store.folder != other.store.folder} == changed
 
 
 def test_a_limit_spreads_over_the_roots_and_excuses_the_rest(perceive, puzzles):
     limited = perceive("captions.limit=2")
-    limited.fill_captions()
+    limited.fill()
     limited.require_captions("the command")
     assert [p.id for p, caption in zip(puzzles, limited.read_captions(puzzles), strict=True) if caption] == [
         "201/1",
@@ -90,3 +91,25 @@ def test_a_limit_spreads_over_the_roots_and_excuses_the_rest(perceive, puzzles):
     ]
     with pytest.raises(InputError, match=r"(?s)38 of 40 .*the command"):
         perceive().require_captions("the command")
+
+
+def test_a_models_files_and_its_revision_are_in_the_key(models, tmp_path, monkeypatch):
+    folder = shutil.copytree(models / "sam", tmp_path / "sam")
+    before = hub.fingerprint(str(folder), tmp_path)
+    assert before == hub.fingerprint(str(models / "sam"), tmp_path)
+    weights = (folder / "model.safetensors").read_bytes()
+    (folder / "model.safetensors").write_bytes(weights[:-1] + bytes([weights[-1] ^ 1]))
+    assert hub.fingerprint(str(folder), tmp_path) != before
+
+    monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_, revision: f"/commit-of-{revision}/config.json")
+    assert hub.fingerprint("some/model@one", tmp_path) != hub.fingerprint("some/model@two", tmp_path)
+
+
+def test_a_shard_cut_during_a_job_stops_it(tmp_path):
+    store = Store(tmp_path, "kind", {})
+    with store.writer() as add:
+        add({A: b"one"})
+    [shard] = store.folder.glob("*.safetensors")
+    shard.write_bytes(shard.read_bytes()[:-1])
+    with pytest.raises(StageError, match="damaged or deleted"):
+        store.read([A])

@@ -2,9 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -14,42 +11,14 @@ from torch.testing import assert_close
 from smart_solver import hub
 from smart_solver.display import show_solution
 from smart_solver.puzzle import Prediction
+from tests.checks import SCRIPTS, assert_same_answers, python
 
-SCRIPTS = Path(__file__).parents[1] / "scripts"
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from smart_solver.cli import app; app()"
-
-
-@pytest.fixture(scope="module")
-def settings(tiny_sizes, tmp_path_factory):
-    return ["paper", *tiny_sizes, f"cache.dir={tmp_path_factory.mktemp('cache')}", "shuffle_control=true"]
-
-
-@pytest.fixture(scope="module")
-def trained(cli, settings, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runs") / "tiny"
-    cli("run", *settings, "--out", folder)
-    return folder
-
-
-@pytest.fixture
-def challenge(tmp_path):
-    (tmp_path / "test-images").mkdir()
-    items = []
-    for number, colour in enumerate(("red", "white", "blue")):
-        Image.new("RGB", (60, 40), colour).save(tmp_path / "test-images" / f"{number}.png")
-        options = dict(zip("ABCDE", "12345", strict=True))
-        items.append({"Id": str(number), "Question": "How many?", "Image": f"{number}.png", "Answer": "A"} | options)
-    (tmp_path / "VLAR-test.json").write_text(json.dumps({"VLAR": items}))
-    return tmp_path / "VLAR-test.json"
 
 
 @pytest.fixture
 def no_models(monkeypatch):
     monkeypatch.delattr(hub, "load_weights")
-
-
-def python(*arguments):
-    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, check=False)
 
 
 def test_a_run_holds_its_results_and_the_score_command_agrees(cli, trained, practice):
@@ -68,7 +37,7 @@ def test_a_finished_run_prints_its_results_again_without_a_model(cli, settings, 
 
 def test_predict_repeats_the_runs_own_predictions(cli, trained, practice, tmp_path):
     cli("predict", trained, "--data", practice, "--out", tmp_path / "again.jsonl", "solver.batch_size=32")
-    assert (tmp_path / "again.jsonl").read_text() == (trained / "predictions.jsonl").read_text()
+    assert_same_answers(tmp_path / "again.jsonl", trained / "predictions.jsonl")
 
 
 def test_the_stages_apart_give_the_weights_of_run(cli, tiny, trained, tmp_path):
@@ -81,14 +50,6 @@ def test_the_stages_apart_give_the_weights_of_run(cli, tiny, trained, tmp_path):
 
     for name in ("key.safetensors", "value.safetensors"):
         assert_close(load_file(tmp_path / "run" / name), load_file(trained / name), atol=1e-4, rtol=0)
-
-
-def test_submit_computes_what_it_lacks_and_writes_the_challenges_shape(trained, challenge, tmp_path):
-    done = python(SCRIPTS / "submit.py", trained, "--data", challenge, "--out", tmp_path / "new" / "submission.json")
-    assert done.returncode == 0, done.stderr
-    items = json.loads((tmp_path / "new" / "submission.json").read_text())["VLAR"]
-    assert [item["Id"] for item in items] == ["0", "1", "2"]
-    assert all(set(item) == {"Id", "Answer"} and item["Answer"] in list("ABCDE") for item in items)
 
 
 def test_solve_shows_why(cli, trained, puzzles):
@@ -108,13 +69,14 @@ def test_one_model_alone_with_no_captions_or_sam(cli, tiny, challenge, tmp_path)
     switches = ["solver.routing=value", "captions.enabled=false", "sam.enabled=false", "solver.instructblip=null"]
     cli("run", "paper", *tiny, *switches, "data.scheme=all", "--out", tmp_path / "run")
     assert [path.name for path in (tmp_path / "run").glob("*.safetensors")] == ["value.safetensors"]
-    submit = ["submit", tmp_path / "run", "--data", challenge, "--out", tmp_path / "out.json"]
+    submit = ["submit", tmp_path / "run", "--data", challenge, "--out", tmp_path / "out.json", "--budget=inf"]
     assert "3 answers" in cli(*submit).stdout
     assert "no trained key model" in cli(*submit, "solver.routing=zero-shot", code=2).stderr
 
 
 @pytest.mark.parametrize(
-    ("override", "cause"), [("train.rate=0.5", "train.rate is 1e-05 there"), ("data.per_root=3", "puzzles or their")]
+    ("override", "cause"),
+    [("train.rate=0.5", "train.rate is 1e-05 there"), ("data.per_root=3", "the training puzzles differ")],
 )
 def test_a_trained_run_is_not_reused_with_other_settings(cli, settings, trained, override, cause):
     before = (trained / "settings.yaml").read_bytes()

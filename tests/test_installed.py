@@ -1,8 +1,13 @@
-"""The demo, installed outside the checkout as a user would."""
+"""The demo and the container's steps, installed outside the checkout as a user would."""
 
 import json
+import os
+import re
+import shlex
+import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -36,3 +41,29 @@ def test_the_demo_learns(tmp_path, origin):
         assert control[model]["accuracy"] >= 50
         assert control[model]["shuffled_accuracy"] <= 30
     assert "zero-shot routing" in printed
+
+
+def test_the_dockerfiles_steps_in_a_fresh_environment(cli, trained, challenge, tmp_path):
+    """No Docker engine runs them: its COPY, pip, ENV and ENTRYPOINT lines are carried out as written."""
+    context, image = tmp_path / "context", tmp_path / "image"
+    cli("export", trained, "--out", context / "export")
+    call(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    environment = os.environ | {"PATH": f"{tmp_path}/env/bin{os.pathsep}{os.environ['PATH']}"}
+    for line in (CHECKOUT / "Dockerfile").read_text().splitlines():
+        step, _, rest = line.partition(" ")
+        if step == "COPY":
+            *names, target = rest.split()
+            for source in ((context if name == "export" else CHECKOUT) / name for name in names):
+                (image / target).mkdir(parents=True, exist_ok=True)
+                copy = partial(shutil.copytree, dirs_exist_ok=True) if source.is_dir() else shutil.copy
+                copy(source, image / target)
+        elif step == "RUN" and rest.startswith("pip"):
+            subprocess.run(shlex.split(rest), cwd=image, env=environment, check=True, stdout=subprocess.DEVNULL)
+        elif step == "ENV":
+            environment |= dict(pair.replace("=/tmp", f"={tmp_path}").split("=") for pair in rest.split())
+        elif step == "ENTRYPOINT":
+            places = ["--data", str(challenge), "--out", str(tmp_path / "submission.json")]
+            printed = subprocess.check_output([*json.loads(rest), *places], cwd=image, env=environment, text=True)
+
+    assert re.search(r"up to captions +2", printed)
+    assert len(json.loads((tmp_path / "submission.json").read_text())["VLAR"]) == 3

@@ -113,7 +113,7 @@ def test_the_assembled_model_keeps_t5s_own_output_head(build_experts, stock):
 
 def test_sam_tokens_are_stock_embeddings_pooled(perceive, models, puzzles):
     percepts = perceive("captions.enabled=false", "sam.batch_size=3")
-    percepts.fill_sam()
+    percepts.fill()
     stock = transformers.SamModel.from_pretrained(models / "sam")
     square = {"size": {"longest_edge": 128}, "pad_size": {"height": 128, "width": 128}}
     processor = transformers.SamImageProcessor(**square)
@@ -129,7 +129,7 @@ def test_sam_tokens_are_stock_embeddings_pooled(perceive, models, puzzles):
 
 def test_a_smaller_sam_keeps_its_position_tables(perceive):
     full, small = (perceive(f"sam.picture_size={size}") for size in (128, 64))
-    before, after = (SamEncoder(each.settings, each.machine).encoder for each in (full, small))
+    before, after = (SamEncoder(each.settings, each.machine).network.model.vision_encoder for each in (full, small))
 
     pooled = torch.nn.functional.avg_pool2d(before.pos_embed.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
     assert torch.cosine_similarity(after.pos_embed.flatten(), pooled.flatten(), dim=0) > 0.8

@@ -53,7 +53,7 @@ def mock(monkeypatch):
 
 
 def captions_of(percepts, puzzles):
-    percepts.fill_captions()
+    percepts.fill()
     return percepts.read_captions(puzzles)
 
 
@@ -78,7 +78,7 @@ def test_what_is_meant_for_openai_is_not_sent(mock, perceive, puzzles, monkeypat
     for variable in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
         monkeypatch.setenv(variable, KEY)
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"X-Gateway: {KEY}\nAuthorization: Bearer {KEY}")
-    perceive(mock.setting, puzzles=puzzles[:1]).fill_captions()
+    perceive(mock.setting, puzzles=puzzles[:1]).fill()
     assert [KEY in str(headers) for headers, _ in mock.requests] == [False, False]
 
 
@@ -93,7 +93,7 @@ def test_concurrency_reaches_its_bound_and_no_more(mock, perceive, puzzles):
         return completion("A shape.")
 
     mock.reply = slowly
-    perceive(mock.setting, "captions.server.concurrency=3", puzzles=puzzles[:9]).fill_captions()
+    perceive(mock.setting, "captions.server.concurrency=3", puzzles=puzzles[:9]).fill()
     assert max(counts) == 3
 
 
@@ -134,7 +134,7 @@ def test_captions_finished_before_a_failure_are_kept(mock, perceive, puzzles):
     mock.reply = lambda _: completion("A shape.") if len(mock.requests) <= 6 else (400, {})
     settings = [mock.setting, "captions.server.concurrency=1"]
     with pytest.raises(StageError):
-        perceive(*settings, puzzles=puzzles[:4]).fill_captions()
+        perceive(*settings, puzzles=puzzles[:4]).fill()
 
     mock.reply = lambda _: completion("Later.")
     captions = captions_of(perceive(*settings, puzzles=puzzles[:4]), puzzles[:4])

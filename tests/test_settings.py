@@ -35,7 +35,6 @@ def test_a_file_builds_on_a_preset_and_overrides_come_last(tmp_path):
         ("precision=fp16", "overflows"),
         ("solver.lora.targets=[q,query]", "T5's layers"),
         ("epochs", "key=value"),
-        ("train.global_batch_size=20", "multiple"),
         ("captions.server.url=http://me:secret@127.0.0.1/v1", "SMART_SOLVER_API_KEY"),
     ],
 )

@@ -1,23 +1,30 @@
 import csv
 import signal
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 import torch
 from lightning import Callback
-from safetensors.torch import load_file
+from lightning.pytorch.callbacks import LambdaCallback
 
 from smart_solver.errors import InputError, StageError
 from smart_solver.runs import Run
 from smart_solver.solvers import routed
+from smart_solver.solvers.expert_learner import ExpertLearner
 from smart_solver.solvers.routed import RoutedSolver
-from smart_solver.training.batches import Batches
-from smart_solver.training.fit import fit
+from smart_solver.training import fit as training
+from smart_solver.training.batches import Steps
+from tests.checks import lora_update
 
 
 @pytest.fixture
 def run(tmp_path):
     return Run(tmp_path / "run")
+
+
+def fit(experts, name, *rest):
+    training.fit(ExpertLearner(experts, name), *rest)
 
 
 def snapshot(tensors):
@@ -99,18 +106,20 @@ def test_modes_inside_a_step_also_after_validation(build_experts, puzzles, run, 
 
 
 def test_a_nan_loss_stops_training_and_spares_the_last_good_checkpoint(build_experts, puzzles, run):
-    experts, good = build_experts("train.save_every=1"), {}
+    experts, good = build_experts("train.save_seconds=0"), {}
 
     class Poison(Callback):
         def on_train_batch_start(self, trainer, module, batch, index):
             if index == 2:
-                good.update(snapshot(module.trained))
-                module.trained["connector.query_tokens"].data.fill_(torch.nan)
+                good.update(snapshot(module.learner.trained))
+                module.learner.trained["connector.query_tokens"].data.fill_(torch.nan)
 
     with pytest.raises(StageError, match="not a number at step 3"):
         fit(experts, "key", puzzles[:20], [], run, [Poison()])
 
-    torch.testing.assert_close(load_file(run.weights("key", finished=False)), good, atol=0, rtol=0)
+    saved = torch.load(run.checkpoint("key"), weights_only=True)["state_dict"]
+    assert saved.keys() == {f"tensors.{name.replace('.', '/')}" for name in good}
+    torch.testing.assert_close(saved["tensors.connector/query_tokens"].cpu(), good["connector.query_tokens"])
     assert not run.weights("key").exists()
 
 
@@ -133,7 +142,7 @@ def test_batches_hold_every_puzzle_once_pad_little_and_still_mix_the_roots(build
         for root in range(1, 41)
         for number in range(40)
     ]
-    stream = Batches(build_experts("train.batch_size=16", "train.global_batch_size=16"), "key", many, epochs=2)
+    stream = Steps(ExpertLearner(build_experts("train.global_batch_size=16"), "key"), many, epochs=2)
     batches = list(stream.grouped())
     first, second = ([e.puzzle.id for batch in epoch for e in batch] for epoch in (batches[:100], batches[100:]))
 
@@ -144,6 +153,8 @@ def test_batches_hold_every_puzzle_once_pad_little_and_still_mix_the_roots(build
     padded = sum(len(batch) * max(len(e.prompt) for e in batch) for batch in batches)
     assert padded < 1.1 * sum(len(e.prompt) for batch in batches for e in batch)
     assert sum(len({e.puzzle.group for e in batch}) for batch in batches) > 3 * len(batches)
+    for stream.start in (17, 100, 133):
+        assert list(stream.grouped()) == batches[stream.start :]
 
 
 def test_training_that_a_scheduler_stops_is_not_a_success(build_experts, puzzles, run):
@@ -154,3 +165,89 @@ def test_training_that_a_scheduler_stops_is_not_a_success(build_experts, puzzles
     with pytest.raises(StageError, match="stopped at step 1"):
         fit(build_experts(), "key", puzzles[:20], [], run, [Terminate()])
     assert not run.weights("key").exists()
+
+
+def test_some_puzzles_train_without_their_caption_and_half_of_those_without_sam(build_experts, puzzles):
+    learner = ExpertLearner(build_experts("captions.enabled=true"), "key")
+    batches = [batch for step in Steps(learner, puzzles, epochs=20, drop_rate=0.4) for batch in step.batches]
+    seen = Counter(
+        (bool(example.caption), bool(mask.any()))
+        for batch in batches
+        for example, mask in zip(batch.examples, batch.sam[1], strict=True)
+    )
+    assert seen == pytest.approx({(True, True): 480, (False, True): 160, (False, False): 160}, abs=40)
+
+
+class StopAt(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == self.step:
+            raise StageError("stopped")
+
+
+def logged(run, name):
+    """Later attempts replace the steps that they repeat."""
+    rows = {}
+    for path in sorted(run.logs.glob(f"{name}/*/metrics.csv")):
+        for row in csv.DictReader(path.read_text().splitlines()):
+            rows |= {(row["step"], key): float(value) for key, value in row.items() if value}
+    return rows
+
+
+def test_stopped_after_any_step_it_resumes_to_the_same_losses_and_weights(build_experts, puzzles, tmp_path):
+    settings = ["train.epochs=2", "train.rate=1e-2", "train.lora_rate=1e-2", "train.save_seconds=0", "device=cpu"]
+    data, unbroken = (puzzles[:10], puzzles[10:16]), Run(tmp_path / "unbroken")
+    fit(build_experts(*settings), "key", *data, unbroken)
+    assert len(logged(unbroken, "key")) == 6 * 4 + 2 * 2
+
+    for step in range(1, 7):
+        run = Run(tmp_path / str(step))
+        with pytest.raises(StageError, match="stopped"):
+            fit(build_experts(*settings), "key", *data, run, [StopAt(step)])
+        steps = []
+        watch = LambdaCallback(on_train_batch_start=lambda *given, steps=steps: steps.append(given[-1]))
+        fit(build_experts(*settings), "key", *data, run, [watch])
+
+        assert steps == list(range(min(step - 1, 4), 6))
+        assert logged(run, "key") == pytest.approx(logged(unbroken, "key"), abs=1e-3)
+        for best in (True, False):
+            ours, theirs = (lora_update(each.load_weights("key", best)) for each in (run, unbroken))
+            assert (ours - theirs).norm() < 1e-3 * theirs.norm()
+        assert not run.checkpoint("key").exists()
+
+
+def test_the_best_weights_are_those_of_the_best_epoch(build_experts, puzzles, run, monkeypatch):
+    learner, by_epoch = ExpertLearner(build_experts("train.epochs=3"), "key"), []
+
+    def marks(batch):
+        by_epoch.append(snapshot(learner.trained))
+        return torch.ones(2), torch.tensor([True, len(by_epoch) == 2])
+
+    monkeypatch.setattr(learner, "marks", marks)
+    training.fit(learner, puzzles[:4], puzzles[4:6], run)
+
+    torch.testing.assert_close(run.load_weights("key", best=True), by_epoch[1], atol=0, rtol=0)
+    torch.testing.assert_close(run.load_weights("key"), by_epoch[2], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("keep", [0, 0.5, 0.999])
+def test_a_truncated_checkpoint_is_named(build_experts, puzzles, run, keep):
+    with pytest.raises(StageError):
+        fit(build_experts("train.save_seconds=0"), "key", puzzles[:16], [], run, [StopAt(2)])
+    whole = run.checkpoint("key").read_bytes()
+    run.checkpoint("key").write_bytes(whole[: int(keep * len(whole))])
+    with pytest.raises(InputError, match=r"key.ckpt: damaged"):
+        fit(build_experts(), "key", puzzles[:16], [], run)
+
+
+@pytest.mark.parametrize(("logger", "pattern"), [("tensorboard", "events.out.*"), ("wandb", "*.wandb")])
+def test_another_logger_gets_the_figures_too(build_experts, puzzles, run, monkeypatch, tmp_path, logger, pattern):
+    pytest.importorskip(logger)
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CACHE_DIR": str(tmp_path)}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    fit(build_experts(f"train.logger={logger}"), "key", puzzles[:4], puzzles[4:6], run)
+    written = b"".join(path.read_bytes() for path in run.logs.rglob(pattern))
+    assert all(name in written for name in (b"lora_rate", b"val_accuracy"))
+    assert logged(run, "key")

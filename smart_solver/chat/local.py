@@ -11,6 +11,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, BatchFeatur
 from smart_solver import hub
 from smart_solver.chat.conversation import LazyPicture, Reply, Turn, as_text, message
 from smart_solver.chat.decoding import Row, decode_rows
+from smart_solver.config import Quantize
 from smart_solver.errors import InputError
 from smart_solver.machine import Machine
 from smart_solver.prefetch import ahead, chunks
@@ -20,7 +21,7 @@ REPLY_MARK = "<the-reply>"
 
 
 class LocalChat:
-    def __init__(self, name: str, machine: Machine, batch_size: int) -> None:
+    def __init__(self, name: str, machine: Machine, batch_size: int, quantize: Quantize = "none") -> None:
         self.processor = hub.load(AutoProcessor, name)
         if not hasattr(self.processor, "image_processor") or not self.processor.chat_template:
             raise InputError(
@@ -28,7 +29,7 @@ class LocalChat:
             )
         self.processor.tokenizer.padding_side = "left"
         _use_one_tile(self.processor.image_processor)
-        self.model = hub.load_weights(AutoModelForImageTextToText, name, dtype=machine.dtype).to(machine.device)
+        self.model = hub.load_weights(AutoModelForImageTextToText, name, **hub.quantized(quantize, machine))
         if self.model.config.is_encoder_decoder:
             raise InputError(f"{name}: an encoder-decoder model cannot carry a conversation here; use a server for it")
         self._machine, self._batch_size = machine, batch_size

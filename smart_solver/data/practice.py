@@ -11,7 +11,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont
 
 from smart_solver.data.smart101 import DATA_FOLDER, SKILLS_FILE
-from smart_solver.files import write_whole
+from smart_solver.files import filling_whole, write_whole
 from smart_solver.puzzle import LETTERS, Skill
 
 VERSION = 1
@@ -72,6 +72,15 @@ def write_practice(folder: Path, instances: int, seed: int) -> None:
     """Write `instances` puzzles of each family, unless `folder` already has them."""
     if (folder / SKILLS_FILE).exists():
         return
+    try:
+        with filling_whole(folder) as draft:
+            _draw_all(draft, instances, seed)
+    except OSError:
+        if not (folder / SKILLS_FILE).exists():  # Or else another job has just drawn the same.
+            raise
+
+
+def _draw_all(folder: Path, instances: int, seed: int) -> None:
     for root, (_, family) in FAMILIES.items():
         root_folder = folder / DATA_FOLDER / str(root)
         (root_folder / "img").mkdir(parents=True, exist_ok=True)
@@ -82,7 +91,6 @@ def write_practice(folder: Path, instances: int, seed: int) -> None:
             picture.save(root_folder / "img" / name)
             rows.append([str(number), drawn.question, name, *drawn.options, LETTERS[drawn.answer], ""])
         _write_csv(root_folder / f"puzzle_{root}.csv", rows)
-    # Written last: it marks the folder as complete.
     _write_csv(folder / SKILLS_FILE, [["puzzle_id", "type"], *([str(root), s] for root, (s, _) in FAMILIES.items())])
 
 

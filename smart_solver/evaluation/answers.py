@@ -16,7 +16,7 @@ from smart_solver.puzzle import LETTERS, Prediction
 
 
 def write_predictions(path: Path, predictions: Iterable[Prediction]) -> None:
-    write_whole(path, "".join(json.dumps(asdict(prediction)) + "\n" for prediction in predictions))
+    write_whole(path, "".join(to_line(prediction) + "\n" for prediction in predictions))
 
 
 def write_submission(path: Path, predictions: Iterable[Prediction]) -> None:
@@ -46,7 +46,7 @@ def read_answers(path: Path) -> list[Prediction]:
     predictions, problems = [], []
     for place, entry in entries:
         try:
-            predictions.append(_from_item(entry) if is_submission else _from_line(entry))
+            predictions.append(_from_item(entry) if is_submission else from_line(entry))
         except ValueError as error:
             problems.append(f"{place}: {error}")
     if problems:
@@ -61,7 +61,11 @@ def _from_item(item: Record | str) -> Prediction:
     return Prediction(source=None, id=item["id"], choice=choice)
 
 
-def _from_line(line: str) -> Prediction:
+def to_line(prediction: Prediction) -> str:
+    return json.dumps(asdict(prediction))
+
+
+def from_line(line: str) -> Prediction:
     try:
         entry = json.loads(line)
     except json.JSONDecodeError as error:

@@ -32,6 +32,12 @@ def nearest_option(value: str, options: Sequence[str]) -> int | None:
     return min(distances, key=distances.__getitem__, default=None)
 
 
+def number_in(text: str) -> Decimal | None:
+    """The number, if the text is one, with or without a unit."""
+    quantity = _quantity(text)
+    return quantity[0] if quantity else None
+
+
 def _plain(text: str) -> str:
     return " ".join(text.casefold().split())
 

@@ -18,8 +18,12 @@ from transformers import (
 )
 
 from smart_solver import hub
-from smart_solver.config import PartsSettings, RoutedSettings
+from smart_solver.config import PartsSettings, Quantize, RoutedSettings
 from smart_solver.errors import InputError
+from smart_solver.machine import Machine
+
+T5_SPARED = ("wo", "lm_head")
+"""Never quantised. The input of `wo` outgrows fp16, through which bitsandbytes would pass it."""
 
 
 @dataclass
@@ -38,17 +42,36 @@ class Parts:
     t5_tokenizer: Any
 
 
-def load_parts(solver: RoutedSettings, dtype: torch.dtype) -> Parts:
-    return _load_whole(solver.instructblip, dtype) if solver.instructblip else _assemble(solver.parts, dtype)
+def load_parts(solver: RoutedSettings, machine: Machine) -> Parts:
+    if solver.instructblip:
+        return _load_whole(solver.instructblip, solver.quantize, machine)
+    return _assemble(solver.parts, solver.quantize, machine)
 
 
-def _load_whole(name: str, dtype: torch.dtype) -> Parts:
+def whole_config(name: str) -> Any:
     config = hub.load(AutoConfig, name)
     if config.model_type != "instructblip" or config.text_config.model_type != "t5":
         raise InputError(f"solver.instructblip={name}: expected an InstructBLIP whose language model is a T5")
     _fuse_activation(config.text_config)
+    return config
+
+
+def assembled_configs(parts: PartsSettings) -> tuple[Any, Any]:
+    """T5's and the ViT's."""
+    t5_config, vit_config = hub.load(AutoConfig, parts.t5), hub.load(AutoConfig, parts.vit)
+    if t5_config.model_type != "t5":
+        raise InputError(f"solver.parts.t5={parts.t5}: this is a {t5_config.model_type} model, not a T5")
+    if not hasattr(vit_config, "patch_size"):
+        raise InputError(f"solver.parts.vit={parts.vit}: expected a plain vision transformer, such as DINOv2")
+    _fuse_activation(t5_config)
+    return t5_config, vit_config
+
+
+def _load_whole(name: str, quantize: Quantize, machine: Machine) -> Parts:
+    config = whole_config(name)
     processor = hub.load(InstructBlipProcessor, name)
-    whole = hub.load_weights(InstructBlipForConditionalGeneration, name, config=config, dtype=dtype)
+    options = hub.quantized(quantize, machine, ["vision_model", "qformer", "language_projection", *T5_SPARED])
+    whole = hub.load_weights(InstructBlipForConditionalGeneration, name, config=config, **options)
     return Parts(
         vit=whole.vision_model,
         image_processor=processor.image_processor,
@@ -63,36 +86,35 @@ def _load_whole(name: str, dtype: torch.dtype) -> Parts:
     )
 
 
-def _assemble(parts: PartsSettings, dtype: torch.dtype) -> Parts:
-    t5_config, vit_config = hub.load(AutoConfig, parts.t5), hub.load(AutoConfig, parts.vit)
-    if t5_config.model_type != "t5":
-        raise InputError(f"solver.parts.t5={parts.t5}: this is a {t5_config.model_type} model, not a T5")
-    if not hasattr(vit_config, "patch_size"):
-        raise InputError(f"solver.parts.vit={parts.vit}: expected a plain vision transformer, such as DINOv2")
-    _fuse_activation(t5_config)
-    t5 = hub.load_weights(T5ForConditionalGeneration, parts.t5, config=t5_config, dtype=dtype)
+def _assemble(parts: PartsSettings, quantize: Quantize, machine: Machine) -> Parts:
+    t5_config, vit_config = assembled_configs(parts)
+    options = hub.quantized(quantize, machine, T5_SPARED)
+    t5 = hub.load_weights(T5ForConditionalGeneration, parts.t5, config=t5_config, **options)
     tokenizer = hub.load(AutoTokenizer, parts.t5)
-    qformer_config = InstructBlipQFormerConfig(
-        vocab_size=len(tokenizer),
+    return Parts(
+        vit=hub.load_weights(AutoModel, parts.vit, dtype=machine.dtype),
+        image_processor=hub.load(AutoImageProcessor, parts.vit),
+        picture_size=parts.picture_size,
+        query_tokens=nn.Parameter(0.02 * torch.randn(1, parts.queries, parts.qformer_width)),
+        qformer=InstructBlipQFormerModel(fresh_qformer(parts, len(tokenizer), vit_config.hidden_size)),
+        qformer_tokenizer=tokenizer,
+        language_projection=nn.Linear(parts.qformer_width, t5_config.d_model),
+        gain=t5.get_input_embeddings().weight.detach().float().std().item(),
+        t5=t5,
+        t5_tokenizer=tokenizer,
+    )
+
+
+def fresh_qformer(parts: PartsSettings, vocabulary: int, vit_width: int) -> InstructBlipQFormerConfig:
+    return InstructBlipQFormerConfig(
+        vocab_size=vocabulary,
         hidden_size=parts.qformer_width,
         intermediate_size=4 * parts.qformer_width,
         num_hidden_layers=parts.qformer_layers,
         num_attention_heads=parts.qformer_heads,
         cross_attention_frequency=1,
         initializer_range=parts.qformer_width**-0.5,  # At BERT's 0.02 the picture barely moves the output.
-        encoder_hidden_size=vit_config.hidden_size,
-    )
-    return Parts(
-        vit=hub.load_weights(AutoModel, parts.vit, dtype=dtype),
-        image_processor=hub.load(AutoImageProcessor, parts.vit),
-        picture_size=parts.picture_size,
-        query_tokens=nn.Parameter(0.02 * torch.randn(1, parts.queries, parts.qformer_width)),
-        qformer=InstructBlipQFormerModel(qformer_config),
-        qformer_tokenizer=tokenizer,
-        language_projection=nn.Linear(parts.qformer_width, t5_config.d_model),
-        gain=t5.get_input_embeddings().weight.detach().float().std().item(),
-        t5=t5,
-        t5_tokenizer=tokenizer,
+        encoder_hidden_size=vit_width,
     )
 
 

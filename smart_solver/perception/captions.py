@@ -41,6 +41,7 @@ def caption_recipe(settings: Settings, machine: Machine) -> dict[str, Any]:
         writer = {"served_model": captions.model}
     else:
         writer = {"model": hub.fingerprint(captions.model, settings.cache.dir), "precision": machine.precision}
+        writer |= {} if captions.quantize == "none" else {"quantize": captions.quantize}
     turns = [asdict(turn) for turn in caption_turns(captions)]
     return writer | {"turns": turns, "picture_size": captions.picture_size, "crop": settings.data.crop}
 
@@ -61,4 +62,4 @@ def open_chat(captions: CaptionSettings, machine: Machine) -> Chat:
         return ServerChat(captions.model, captions.server)
     from smart_solver.chat.local import LocalChat
 
-    return LocalChat(captions.model, machine, captions.batch_size)
+    return LocalChat(captions.model, machine, captions.batch_size, captions.quantize)

@@ -1,6 +1,7 @@
 """The key and value models, with all that turns puzzles into their inputs. Training and answering share it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,14 +11,12 @@ from smart_solver.models.connector import Inputs
 from smart_solver.models.instructblip import FusedInstructBlip
 from smart_solver.models.parts import load_parts
 from smart_solver.models.ranking import Packed, pack
-from smart_solver.perception.percepts import Percepts
-from smart_solver.prefetch import chunks
+from smart_solver.perception.percepts import Percepts, Sam
 from smart_solver.prompts import Example, Ids, Prompter
-from smart_solver.puzzle import Expert, Puzzle
+from smart_solver.puzzle import Detail, Expert, Puzzle
 from smart_solver.runs import Run
 from smart_solver.solvers.vit_tokens import VitTokens
 
-Sam = tuple[Tensor, Tensor] | tuple[None, None]
 NO_SAM = (None, None)
 
 
@@ -28,17 +27,24 @@ class Experts:
         self.percepts, self.settings, self.device = percepts, percepts.settings, percepts.machine.device
         solver = self.settings.solver
         torch.manual_seed(self.settings.seed)
-        parts = load_parts(solver, percepts.machine.dtype)
+        parts = load_parts(solver, percepts.machine)
         self.model = FusedInstructBlip(parts, names, solver.lora, percepts.sam_width).to(self.device)
         self.prompter = Prompter(parts.t5_tokenizer, parts.qformer_tokenizer, solver.prompt_tokens)
         self.vit_tokens = VitTokens(self.model, percepts)
 
     def load(self, run: Run, name: Expert) -> None:
-        self.model.load_trained(name, run.load_weights(name))
+        self.model.load_trained(name, run.load_weights(name, best=self.settings.solver.checkpoint == "best"))
 
-    def examples(self, puzzles: Sequence[Puzzle], name: Expert) -> list[Example]:
-        captions = [caption.text if caption else "" for caption in self.percepts.read_captions(puzzles)]
-        return self.prompter.answering(puzzles, captions, name)
+    def examples(self, puzzles: Sequence[Puzzle], name: Expert, details: Sequence[Detail] = ()) -> list[Example]:
+        """By default in full detail."""
+        details = details or [Detail.CAPTION] * len(puzzles)
+        captioned = [p if detail == Detail.CAPTION else None for p, detail in zip(puzzles, details, strict=True)]
+        captions = self.percepts.read_captions(captioned)
+        examples = self.prompter.answering(puzzles, [caption.text if caption else "" for caption in captions], name)
+        return [replace(e, detail=d, caption=c) for e, d, c in zip(examples, details, captions, strict=True)]
+
+    def sam(self, examples: Sequence[Example]) -> Sam:
+        return self.percepts.read_sam([e.puzzle if e.detail >= Detail.SAM else None for e in examples])
 
     def inputs(self, examples: Sequence[Example], vit_tokens: Tensor, sam: Sam) -> Inputs:
         sam_tokens, sam_mask = (None if tensor is None else tensor.to(self.device) for tensor in sam)
@@ -53,8 +59,3 @@ class Experts:
     def _pad(self, rows: Sequence[Ids]) -> tuple[Tensor, Tensor]:
         ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=-1).to(self.device)
         return ids.clamp(min=0), (ids >= 0).long()
-
-
-def by_length(examples: Sequence[Example], batch_size: int) -> list[Sequence[int]]:
-    """The examples' positions, in batches of prompts of like length."""
-    return chunks(sorted(range(len(examples)), key=lambda position: len(examples[position].prompt)), batch_size)

@@ -12,13 +12,14 @@ from torch import Tensor
 from smart_solver.config import Routing
 from smart_solver.errors import StageError
 from smart_solver.evaluation.values import nearest_option
+from smart_solver.machine import if_out_of_memory
 from smart_solver.models.ranking import Encoded, is_greedy, log_likelihoods
-from smart_solver.perception.captions import Caption
 from smart_solver.prefetch import ahead, chunks
 from smart_solver.progress import progress_bar
-from smart_solver.prompts import ROUTER_SKILLS, Example, Ids
-from smart_solver.puzzle import Expert, Prediction, Puzzle
-from smart_solver.solvers.experts import NO_SAM, Experts, by_length
+from smart_solver.prompts import ROUTER_SKILLS, Example, Ids, by_length
+from smart_solver.puzzle import Detail, Expert, Prediction, Puzzle
+from smart_solver.solvers.experts import NO_SAM, Experts
+from smart_solver.solvers.solver import Solver
 
 WINDOW_BATCHES = 16
 """Puzzles are sorted by length within this many batches, whose ViT tokens are in memory together."""
@@ -28,34 +29,37 @@ NO_PUZZLE = Puzzle(source="", id="", group="", question="", options=())
 
 
 @dataclass
-class RoutedSolver:
+class RoutedSolver(Solver):
     experts: Experts
     routing: Routing
     title: str = "Answering"
 
     @torch.no_grad()
-    def solve(self, puzzles: Sequence[Puzzle]) -> list[Prediction]:
-        vit = self.experts.vit_tokens
+    def stream(self, puzzles: Sequence[Puzzle], detail: Detail = Detail.CAPTION) -> Iterator[tuple[int, Prediction]]:
+        vit, batch_size = self.experts.vit_tokens, self.experts.settings.solver.batch_size
         self.experts.prompter.check(puzzles)
         self.experts.model.eval()
         vit.keep(puzzles)
-        size = WINDOW_BATCHES * self.experts.settings.solver.batch_size
+        size = WINDOW_BATCHES * batch_size
         loaded = ahead(vit.load, puzzles, depth=size)
-        predictions: list[Prediction] = []
-        with self.experts.percepts.machine.reusing_memory(), progress_bar(self.title, len(puzzles), "puzzles") as bar:
-            for window in chunks(puzzles, size):
-                found = {}
-                for position, prediction in self._solve_window(window, vit.finish(list(islice(loaded, len(window))))):
-                    found[position] = prediction
+        with (
+            self.experts.percepts.machine.reusing_memory(),
+            if_out_of_memory(f"lower solver.batch_size from {batch_size}, or set solver.quantize=4bit"),
+            progress_bar(self.title, len(puzzles), "puzzles") as bar,
+        ):
+            for number, window in enumerate(chunks(puzzles, size)):
+                tokens = vit.finish(list(islice(loaded, len(window))))
+                for position, prediction in self._solve_window(window, tokens, detail):
+                    yield number * size + position, prediction
                     bar.update()
-                predictions += [found[position] for position in range(len(window))]
-        return predictions
 
-    def _solve_window(self, puzzles: Sequence[Puzzle], vit_tokens: Tensor) -> Iterator[tuple[int, Prediction]]:
+    def _solve_window(
+        self, puzzles: Sequence[Puzzle], vit_tokens: Tensor, detail: Detail
+    ) -> Iterator[tuple[int, Prediction]]:
         routes = self._route(puzzles, vit_tokens)
         for name in sorted({route["route"] for route in routes}):
             own = [position for position, route in enumerate(routes) if route["route"] == name]
-            examples = self.experts.examples([puzzles[position] for position in own], name)
+            examples = self.experts.examples([puzzles[position] for position in own], name, [detail] * len(own))
             for batch in by_length(examples, self.experts.settings.solver.batch_size):
                 positions = [own[index] for index in batch]
                 chosen, traces = [examples[index] for index in batch], [routes[position] for position in positions]
@@ -94,9 +98,8 @@ class RoutedSolver:
         self, name: Expert, examples: Sequence[Example], vit_tokens: Tensor, routes: Sequence[Trace]
     ) -> Iterator[Prediction]:
         experts, model, solver = self.experts, self.experts.model, self.experts.settings.solver
-        puzzles = [example.puzzle for example in examples]
         model.use(name)
-        encoded = model.encode(experts.inputs(examples, vit_tokens, experts.percepts.read_sam(puzzles)))
+        encoded = model.encode(experts.inputs(examples, vit_tokens, experts.sam(examples)))
         answers = experts.pack([example.answers for example in examples])
         logits = model.logits(encoded, answers)
         scores = log_likelihoods(logits, answers).cpu()
@@ -104,9 +107,8 @@ class RoutedSolver:
             raise StageError(f"the {name} model's scores are not numbers; its weights are damaged")
         generates = name == "value" and solver.generate_values
         values = self._values(examples, encoded, is_greedy(logits, answers)) if generates else {}
-        captions = experts.percepts.read_captions(puzzles)
-        for row, (example, caption, route) in enumerate(zip(examples, captions, routes, strict=True)):
-            yield self._predict(example, scores[row], values.get(row), route | _caption_trace(caption, example))
+        for row, (example, route) in enumerate(zip(examples, routes, strict=True)):
+            yield self._predict(example, scores[row], values.get(row), route | example.caption_trace)
 
     def _values(self, examples: Sequence[Example], encoded: Encoded, greedy: Tensor) -> dict[int, Ids]:
         """What the model writes, by row. Where ranking showed that to be an option, it need not be generated."""
@@ -137,9 +139,3 @@ def _probabilities(example: Example, scores: Tensor) -> tuple[float, ...]:
     shares = scores[: len(options)].double().masked_fill(repeats, -torch.inf).softmax(0)
     firsts = torch.tensor([options.index(option) if option else index for index, option in enumerate(options)])
     return tuple(torch.zeros_like(shares).index_add(0, firsts, shares).tolist())
-
-
-def _caption_trace(caption: Caption | None, example: Example) -> Trace:
-    if caption is None:
-        return {}
-    return {"caption": caption.text, "caption_cut": caption.cut, "caption_tokens_dropped": example.caption_tokens_cut}

@@ -1,8 +1,9 @@
 """Which model learns from, and answers, which puzzles. It needs no torch, so a bad plan is refused at once."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from smart_solver.config import Routing, Settings
+from smart_solver.data.splits import Splits
 from smart_solver.errors import InputError
 from smart_solver.puzzle import Expert, Puzzle
 
@@ -16,8 +17,8 @@ def share_of(expert: Expert, puzzles: Iterable[Puzzle], routing: Routing) -> lis
     return [puzzle for puzzle in puzzles if routing == expert or not puzzle.skill or puzzle.skill.expert == expert]
 
 
-def check_trainable(puzzles: Sequence[Puzzle], settings: Settings) -> None:
-    place, routing = settings.data.path, settings.solver.routing
+def check_trainable(splits: Splits, settings: Settings) -> None:
+    puzzles, place, routing = splits.train, settings.data.path, settings.solver.routing
     if not puzzles:
         raise InputError(
             f"{place}: the {settings.data.scheme} scheme leaves no puzzles to train on; "
@@ -31,6 +32,8 @@ def check_trainable(puzzles: Sequence[Puzzle], settings: Settings) -> None:
             raise InputError(
                 f"{place}: no training puzzle has a skill of the {expert} model; set solver.routing={other}"
             )
+        if settings.solver.checkpoint == "best" and not share_of(expert, splits.val, routing):
+            raise InputError(f"solver.checkpoint=best: {place} has no validation puzzle for the {expert} model")
 
 
 def check_routable(puzzles: Iterable[Puzzle], routing: Routing) -> None:

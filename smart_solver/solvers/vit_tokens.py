@@ -11,8 +11,10 @@ from torch import Tensor
 
 from smart_solver import hub
 from smart_solver.cache import Store
+from smart_solver.machine import if_out_of_memory
 from smart_solver.models.instructblip import FusedInstructBlip
-from smart_solver.perception.percepts import Percepts, fill
+from smart_solver.perception.filling import fill
+from smart_solver.perception.percepts import Percepts
 from smart_solver.perception.pixels import from_bytes, load_pixels, pixel_batches, to_bytes
 from smart_solver.prefetch import chunks
 from smart_solver.puzzle import Puzzle
@@ -39,8 +41,16 @@ class VitTokens:
         spent = sum(shard.stat().st_size for shard in shelf.glob("vit-*/*.safetensors"))
         room = min(self._settings.cache.vit_gb * 1e9, (shutil.disk_usage(shelf).free + spent) / 2) - spent
         missing = (item for item in self._percepts.distinct(puzzles).items() if item[0] not in self._store)
-        fitting = dict(islice(missing, max(0, int(room // self._blank.nbytes))))
-        fill(self._store, fitting, "ViT tokens", self._encode, self._settings.solver.batch_size)
+        fitting = dict(islice(missing, max(0, int(room // self._blank.nbytes // self._percepts.machine.ranks.size))))
+        with if_out_of_memory(f"lower solver.batch_size from {self._settings.solver.batch_size}"):
+            fill(self._store, fitting, "ViT tokens", lambda: self._encode, self._settings.solver.batch_size)
+
+    def keep_together(self, puzzles: Sequence[Puzzle]) -> None:
+        """`keep`, with each rank computing a share for all."""
+        ranks = self._percepts.machine.ranks
+        self.keep(ranks.share(puzzles))
+        ranks.wait()
+        self._store.refresh()
 
     def load(self, puzzle: Puzzle) -> Tensor:
         """Safe in a thread. Stored tokens [tokens, width], or else pixels [size, size, 3] for `finish` to encode."""

@@ -1,115 +1,105 @@
-"""Trains one of the two models, and saves it in the run."""
+"""Trains one model on the job's ranks, from its checkpoint if it has one, and saves it in the run."""
 
 import logging
-import math
-import os
-import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
-import torch
 from lightning import Callback, Trainer
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
-from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
+from lightning.pytorch.strategies import DDPStrategy
 
-from smart_solver.errors import InputError, StageError
+from smart_solver.config import Settings
+from smart_solver.machine import Machine, if_out_of_memory
 from smart_solver.progress import progress_bar
-from smart_solver.puzzle import Expert, Puzzle
+from smart_solver.puzzle import Puzzle
+from smart_solver.ranks import quiet_lightning
 from smart_solver.runs import Run
-from smart_solver.solvers.experts import Experts
-from smart_solver.training.batches import Batch, Batches
-from smart_solver.training.module import ExpertModule
+from smart_solver.solvers.learner import Learner
+from smart_solver.training.batches import Step, Steps
+from smart_solver.training.checkpoints import Checkpoints, WholeCheckpointIO
+from smart_solver.training.module import Training
 
 log = logging.getLogger(__name__)
 
 
 def fit(
-    experts: Experts,
-    name: Expert,
-    train: Sequence[Puzzle],
-    val: Sequence[Puzzle],
-    run: Run,
-    callbacks: Sequence[Callback] = (),
+    learner: Learner, train: Sequence[Puzzle], val: Sequence[Puzzle], run: Run, callbacks: Sequence[Callback] = ()
 ) -> None:
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise InputError("training uses one device; start it without torchrun or `fabric run`")
-    settings = experts.settings.train
-    experts.vit_tokens.keep([*train, *val])
-    batches = Batches(experts, name, train, settings.epochs)
-    accumulate = (settings.global_batch_size or settings.batch_size) // settings.batch_size
-    module = ExpertModule(experts, name, steps=math.ceil(len(batches) / accumulate))
-    machine = experts.percepts.machine
-    torch.manual_seed(experts.settings.seed)
-    for chatty in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(chatty).setLevel(logging.WARNING)
-    with machine.reusing_memory(), warnings.catch_warnings(), _Progress(name, len(batches)) as progress:
-        # Lightning's advice on loaders, modes and unused devices does not apply to these batches.
-        warnings.filterwarnings("ignore", module="lightning")
+    settings, machine = learner.percepts.settings, learner.percepts.machine
+    learner.prepare([*train, *val])
+    steps = Steps(learner, train, settings.train.epochs, settings.train.drop_rate)
+    checkpoint = run.checkpoint(learner.name)
+    advice = f"lower train.batch_size from {settings.train.batch_size}, or set train.gradient_checkpointing=true"
+    quiet_lightning()
+    with machine.reusing_memory(), if_out_of_memory(advice), ExitStack() as closing:
+        progress = _Progress(learner.name, len(steps), closing)
         Trainer(
-            accelerator=experts.device.type,
-            devices=1,
-            plugins=[LightningEnvironment()],  # Looks for no cluster launcher.
+            **_placement(machine),
             max_epochs=1,
-            accumulate_grad_batches=accumulate,
-            val_check_interval=batches.per_epoch,
+            val_check_interval=steps.per_epoch,
             limit_val_batches=1.0 if val else 0,
             num_sanity_val_steps=0,
             inference_mode=False,
-            logger=CSVLogger(run.logs, name),
-            log_every_n_steps=1,
-            callbacks=[progress, _Checkpoints(run, name, settings.save_every), *callbacks],
+            use_distributed_sampler=False,
+            default_root_dir=run.folder,
+            logger=_loggers(settings, run, learner.name, closing) if machine.ranks.is_lead else False,
+            callbacks=[progress, Checkpoints(run, learner), *callbacks],
             enable_checkpointing=False,
             enable_model_summary=False,
             enable_progress_bar=False,
-        ).fit(module, batches, Batches(experts, name, val) if val else None)
+        ).fit(
+            Training(learner, steps),
+            steps,
+            Steps(learner, val) if val else None,
+            ckpt_path=checkpoint if checkpoint.exists() else None,
+        )
     if progress.captions_cut:
         log.info("%d times, a caption was shortened to fit solver.prompt_tokens.", progress.captions_cut)
-    experts.model.zero_grad()
-    experts.model.eval().to(experts.device)  # Lightning moves the model to the CPU when it ends.
+    learner.model.eval().to(machine.device)  # Lightning moves the trained tensors to the CPU when it ends.
+    machine.ranks.wait()
 
 
-class _Checkpoints(Callback):
-    def __init__(self, run: Run, name: Expert, every: int) -> None:
-        self._run, self._name, self._every, self._saved_step = run, name, every, 0
+def _placement(machine: Machine) -> dict[str, Any]:
+    ranks = machine.ranks
+    return {
+        "accelerator": machine.device.type,
+        "devices": ranks.per_node,
+        "num_nodes": ranks.size // ranks.per_node,
+        "strategy": DDPStrategy(gradient_as_bucket_view=True) if ranks.size > 1 else "auto",
+        "plugins": [ranks.environment or LightningEnvironment(), WholeCheckpointIO()],
+    }
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
-        if trainer.global_step >= self._saved_step + self._every:
-            self._save(pl_module, finished=False)
-            self._saved_step = trainer.global_step
 
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self._save(pl_module, finished=True)
-
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        if isinstance(exception, SIGTERMException):  # Lightning would exit with 0, as if all were done.
-            raise StageError(f"the {self._name} model's training was stopped at step {trainer.global_step}")
-
-    def _save(self, module: ExpertModule, finished: bool) -> None:
-        if not all(tensor.isfinite().all() for tensor in module.trained.values()):
-            raise StageError(f"the {self._name} model's weights are not numbers, so they were not saved")
-        self._run.save_weights(self._name, module.trained, finished)
+def _loggers(settings: Settings, run: Run, name: str, closing: ExitStack) -> list[Logger]:
+    loggers: list[Logger] = [CSVLogger(run.logs, name)]
+    if settings.train.logger == "tensorboard":
+        loggers.append(TensorBoardLogger(run.logs, f"{name}-tensorboard", default_hp_metric=False))
+    if settings.train.logger == "wandb":
+        run.logs.mkdir(parents=True, exist_ok=True)
+        wandb = WandbLogger(f"{run.folder.name}/{name}", run.logs, project="smart-solver")
+        closing.callback(wandb.experiment.finish)  # Or the next model would log into the same W&B run.
+        loggers.append(wandb)
+    return loggers
 
 
 class _Progress(Callback):
-    def __init__(self, name: Expert, batches: int) -> None:
-        self._bar = progress_bar(f"Training the {name} model", batches, "batches")
+    def __init__(self, name: str, steps: int, closing: ExitStack) -> None:
+        self._name, self._steps, self._closing = name, steps, closing
         self.captions_cut = 0
 
-    def __enter__(self) -> "_Progress":
-        return self
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.global_step:
+            log.info("The %s model goes on from step %d.", self._name, trainer.global_step)
+        bar = progress_bar(f"Training the {self._name} model", self._steps, "steps", trainer.global_step)
+        self._bar = self._closing.enter_context(bar)
 
-    def __exit__(self, *_: object) -> None:
-        self._bar.close()
-
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Batch, batch_idx: int) -> None:
-        self.captions_cut += sum(example.caption_tokens_cut > 0 for example in batch.examples)
-        self._show(trainer)
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Step, batch_idx: int) -> None:
+        self.captions_cut += sum(example.caption_tokens_cut > 0 for each in batch.batches for example in each.examples)
+        self.on_validation_end(trainer, pl_module)
         self._bar.update()
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self._show(trainer)
-
-    def _show(self, trainer: Trainer) -> None:
-        shown = {name: trainer.callback_metrics.get(name) for name in ("loss", "val_accuracy")}
-        self._bar.set_postfix({name: float(value) for name, value in shown.items() if value is not None}, refresh=False)
+        shown = {name: value for name, value in pl_module.latest.items() if name in ("loss", "val_accuracy")}
+        self._bar.set_postfix(shown, refresh=False)

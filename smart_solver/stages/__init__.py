@@ -1,0 +1,1 @@
+"""The stages that need torch. `pipeline` checks their input first."""

@@ -1,0 +1,31 @@
+"""A run with its base models inside it, for a machine with no network."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from smart_solver import hub
+from smart_solver.config import CacheSettings, PartsSettings, Settings, model_settings
+from smart_solver.files import filling_whole
+from smart_solver.runs import BUNDLED, Run
+
+
+def export(source: Run, settings: Settings, models: Sequence[str], out: Path) -> None:
+    with filling_whole(out) as draft:
+        target = Run(draft)
+        for role, (section, name) in model_settings(settings).items():
+            model = getattr(section, name)
+            bundled = f"{BUNDLED}{role}{'.pth' if hub.is_pth(model) else ''}"
+            for path, inside in hub.model_files(model).items():
+                (draft / bundled / inside).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, draft / bundled / inside)
+            setattr(section, name, bundled)
+        best = settings.solver.checkpoint == "best"
+        for model in models:
+            shutil.copyfile(source.weights(model, best), target.weights(model, best))
+        # Paths and devices of the machine that trained it mean nothing on the next.
+        settings.data.path, settings.cache, settings.device = None, CacheSettings(), "auto"
+        if settings.solver.instructblip:
+            settings.solver.parts = PartsSettings()
+        target.write_record(source.record())
+        target.write_settings(settings)

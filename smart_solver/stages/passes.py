@@ -1,0 +1,92 @@
+"""The worker behind `submit`: answers every puzzle cheaply, then again with SAM tokens, then with captions too.
+
+It reads its orders from standard input, and reports on standard output. It may be killed at any moment.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from smart_solver.config import DataSettings
+from smart_solver.data.sources import read_split
+from smart_solver.errors import InputError, StageError
+from smart_solver.evaluation.answers import to_line
+from smart_solver.machine import choose_machine, free_memory, if_out_of_memory
+from smart_solver.perception.filling import fill
+from smart_solver.perception.percepts import Percepts, Shelf
+from smart_solver.picture_index import Faults, index_pictures
+from smart_solver.processes import end_with_leader
+from smart_solver.puzzle import Detail, Puzzle
+from smart_solver.runs import Run
+from smart_solver.solvers.solver import Solver
+from smart_solver.stages.methods import method_of
+
+FIRST_ROUND = 8
+Report = Callable[[dict[str, Any]], None]
+
+
+def improve(run: Run, data: str, overrides: Sequence[str], deadline: float, report: Report) -> None:
+    """`deadline` is by `time.time`."""
+    settings, puzzles = run.settings(overrides), read_split(data, None, DataSettings())
+    faults: Faults = {}
+    keys = index_pictures(puzzles, settings.cache.dir, faults)
+    report({"faults": list(faults.values()), "pictureless": sum(puzzle.picture not in keys for puzzle in puzzles)})
+    percepts = Percepts(settings, choose_machine(settings), keys, puzzles)
+    solver = method_of(settings).open(run, percepts)
+    _answer(solver, puzzles, Detail.PICTURE, report)
+    for detail, shelf in ((Detail.SAM, percepts.sam), (Detail.CAPTION, percepts.captions)):
+        if shelf:
+            for ready in _rounds(shelf, percepts, puzzles, deadline):
+                _answer(solver, ready, detail, report)
+            free_memory()
+
+
+def _answer(solver: Solver, puzzles: Sequence[Puzzle], detail: Detail, report: Report) -> None:
+    for _, prediction in solver.stream(puzzles, detail):
+        report({"prediction": to_line(prediction), "detail": detail.name})
+
+
+def _rounds(shelf: Shelf, percepts: Percepts, puzzles: Sequence[Puzzle], deadline: float) -> Iterator[list[Puzzle]]:
+    """Fills the shelf a round at a time, and yields each round's puzzles, the weightiest first.
+
+    A round that the deadline cuts is lost whole. So rounds start small, double, and shrink to the time left.
+    """
+    wanted = sorted((p for p in puzzles if percepts.key(p) in shelf.wanted), key=lambda puzzle: -puzzle.weight)
+    waiting = [puzzle for puzzle in wanted if (percepts.key(puzzle) or b"") not in shelf.store]
+    if cached := [puzzle for puzzle in wanted if (percepts.key(puzzle) or b"") in shelf.store]:
+        yield cached
+    if not waiting:
+        return
+    with if_out_of_memory(shelf.advice):
+        compute, size = shelf.start(), FIRST_ROUND
+        while waiting:
+            began, ready, waiting = time.time(), waiting[:size], waiting[size:]
+            fill(shelf.store, percepts.distinct(ready), shelf.title, lambda: compute, shelf.batch_size)
+            yield ready
+            fitting = 0.9 * (deadline - time.time()) * size / (time.time() - began)
+            size = max(1, min(2 * size, int(fitting)))
+
+
+def _main() -> None:
+    end_with_leader()
+    channel = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Whatever a library prints must not pass for a report.
+
+    def report(message: dict[str, Any]) -> None:
+        print(json.dumps(message), file=channel)
+
+    orders = json.load(sys.stdin)
+    try:
+        improve(Run(Path(orders["run"])), orders["data"], orders["overrides"], orders["deadline"], report)
+    except (InputError, StageError, OSError) as error:
+        report({"failure": str(error)})
+    else:
+        report({"finished": True})
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,45 @@
+"""Training and answering, on all of a job's ranks."""
+
+import json
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import cast
+
+from smart_solver.data.splits import Splits
+from smart_solver.evaluation.guess import fit_guesser
+from smart_solver.files import write_whole
+from smart_solver.machine import free_memory
+from smart_solver.perception.percepts import Percepts
+from smart_solver.puzzle import Prediction, Puzzle
+from smart_solver.runs import Run, data_fingerprint
+from smart_solver.solvers.control import shuffle_control
+from smart_solver.solvers.journal import answer_into
+from smart_solver.solvers.routed import RoutedSolver
+from smart_solver.solvers.routing import experts_for, share_of
+from smart_solver.stages.methods import method_of
+
+
+def train(run: Run, percepts: Percepts, splits: Splits) -> None:
+    settings, ranks = percepts.settings, percepts.machine.ranks
+    data, facts = data_fingerprint(splits, percepts.keys), {"guesser": fit_guesser(splits.train)}
+    with run.training(settings, data, facts) if ranks.is_lead else nullcontext():
+        method_of(settings).train(run, percepts, splits)
+    free_memory()
+
+
+def answer(run: Run, percepts: Percepts, puzzles: Sequence[Puzzle], out: Path | None) -> list[Prediction]:
+    solver = cache(lambda: method_of(percepts.settings).open(run, percepts))
+    return answer_into(out, run, percepts, solver, puzzles) if out else solver().solve(puzzles)
+
+
+def control(run: Run, percepts: Percepts, puzzles: Sequence[Puzzle]) -> None:
+    if percepts.machine.ranks.is_lead:
+        routing = percepts.settings.solver.routing
+        experts = cast(RoutedSolver, method_of(percepts.settings).open(run, percepts)).experts
+        shares = {name: share_of(name, puzzles, routing) for name in experts_for(routing)}
+        figures = {name: asdict(shuffle_control(experts, name, share)) for name, share in shares.items() if share}
+        write_whole(run.control, json.dumps(figures, indent=2) + "\n")
+    percepts.machine.ranks.wait()

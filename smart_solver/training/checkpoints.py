@@ -1,0 +1,85 @@
+"""What training saves: a checkpoint to resume from, the best weights by validation, and the last."""
+
+import math
+import pickle
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from smart_solver.errors import InputError, StageError
+from smart_solver.files import writing_whole
+from smart_solver.runs import Run
+from smart_solver.solvers.learner import Learner
+
+
+class WholeCheckpointIO(TorchCheckpointIO):
+    """Lightning's own save goes through the temporary folder, which is not atomic across file systems."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        with writing_whole(Path(path)) as file:
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:  # Its zip writer reports a failed write as an error of its own.
+                raise error.__context__ or error from None
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> Any:
+        try:
+            return torch.load(path, map_location="cpu", weights_only=True)
+        except (EOFError, OSError, RuntimeError, pickle.UnpicklingError) as error:
+            raise InputError(f"{path}: damaged; delete it, and that model will train from its start") from error
+
+
+class Checkpoints(Callback):
+    def __init__(self, run: Run, learner: Learner) -> None:
+        self._run, self._learner, self._ranks = run, learner, learner.percepts.machine.ranks
+        self._best = (-math.inf, -math.inf)
+        self._since, self._first_step = time.monotonic(), 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._best = state_dict["best"]
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._since, self._first_step = time.monotonic(), trainer.global_step
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        # Saved before a step, so that the validation after the one before is not skipped on resuming. Lightning would
+        # take a checkpoint from before the very last step for a finished one.
+        is_due = time.monotonic() - self._since >= self._learner.percepts.settings.train.save_seconds
+        if self._ranks.gather(is_due)[0] and trainer.global_step > self._first_step and not trainer.is_last_batch:
+            self._require_numbers()
+            for logger in trainer.loggers:
+                logger.save()
+            trainer.save_checkpoint(self._run.checkpoint(self._learner.name))
+            self._since = time.monotonic()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if (standing := (pl_module.latest["val_accuracy"], -pl_module.latest["val_loss"])) > self._best:
+            self._best = standing
+            self._save(best=True)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        for logger in trainer.loggers:
+            logger.save()
+        self._save(best=False)
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        if isinstance(exception, SIGTERMException):  # Lightning would exit with 0, as if all were done.
+            stopped = f"the {self._learner.name} model's training was stopped at step {trainer.global_step}"
+            raise StageError(f"{stopped}; the same command goes on from its checkpoint")
+
+    def _save(self, best: bool) -> None:
+        self._require_numbers()
+        if self._ranks.is_lead:
+            self._run.save_weights(self._learner.name, self._learner.trained, best)
+
+    def _require_numbers(self) -> None:
+        if not all(tensor.isfinite().all() for tensor in self._learner.trained.values()):
+            raise StageError(f"the {self._learner.name} model's weights are not numbers, so they were not saved")

@@ -1,0 +1,41 @@
+"""Assertions and launchers that several test files share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from smart_solver.evaluation.answers import read_answers
+from smart_solver.runs import Run
+
+SCRIPTS = Path(__file__).parents[1] / "scripts"
+LIVELY = ["train.rate=1e-3", "train.lora_rate=1e-3", "train.epochs=2", "device=cpu"]
+"""Rates at which a skipped or repeated batch shows in the weights."""
+
+
+def python(*arguments, **variables):
+    command, environment = [sys.executable, *map(str, arguments)], os.environ | variables
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False, timeout=300)
+
+
+def assert_same_answers(path, expected, tolerance=1e-4):
+    ours, theirs = read_answers(path), read_answers(expected)
+    assert [(p.id, p.choice) for p in ours] == [(p.id, p.choice) for p in theirs]
+    for one, other in zip(ours, theirs, strict=True):
+        assert one.probabilities == pytest.approx(other.probabilities, abs=tolerance)
+
+
+def lora_update(weights):
+    """LoRA's B starts at zero, so it is all update."""
+    return torch.cat([weights[name].flatten() for name in sorted(weights) if "lora_B" in name])
+
+
+def assert_same_weights(folder, expected):
+    for name in ("key", "value"):
+        for best in (False, True):
+            ours, theirs = (Run(each).load_weights(name, best) for each in (folder, expected))
+            torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
+            assert (lora_update(ours) - lora_update(theirs)).norm() < 5e-3 * lora_update(theirs).norm()
