@@ -16,8 +16,8 @@ from typer import Argument, Option
 
 from smart_solver import display, pipeline
 from smart_solver.config import Scheme
-from smart_solver.data.splits import SplitName
 from smart_solver.errors import InputError, StageError
+from smart_solver.importing.sets import SETS
 from smart_solver.presets import load_settings
 from smart_solver.processes import is_lead
 from smart_solver.progress import BarSafeHandler
@@ -30,14 +30,17 @@ app = typer.Typer(
 )
 
 DATASET = Path("/dataset")
-PATH_HELP = "A SMART-101 folder, a challenge JSON file, or a CSV file."
+PATH_HELP = "A SMART-101 folder, a challenge JSON file, a CSV file, or an imported folder."
 Config = Annotated[str, Argument(help="A preset (demo, small, paper) or a YAML file.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, as in data.path=PATH.")]
 RunFolder = Annotated[Path, Argument(help="A trained run's folder.")]
 NewRun = Annotated[Path | None, Option(help="The run's folder.", show_default="checkpoints/CONFIG")]
 Data = Annotated[Path, Option(help=PATH_HELP)]
 Out = Annotated[Path, Option(help="The file to write.")]
-Split = Annotated[SplitName | None, Option(help="Which puzzles.", show_default="test, or all of a single file")]
+Split = Annotated[
+    str | None,
+    Option(help="train, val, test, all, or an imported set's own.", show_default="test, or all of a single file"),
+]
 SchemeOption = Annotated[Scheme, Option(help="How the puzzles are split.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
@@ -188,6 +191,34 @@ def check(
     else:
         display.say(f"{len(puzzles):,} puzzles, no problems{' (pictures not opened)' if skip_pictures else ''}.")
         display.say("The {} scheme: {train:,} train, {val:,} validation, {test:,} test.".format(scheme, **counts))
+
+
+@app.command("import")
+@_stage()
+def import_set(
+    name: Annotated[str, Argument(help=f"One of {', '.join(SETS)}.")],
+    out: Annotated[Path, Option(help="A new folder.")],
+    source: Annotated[str | None, Argument(help="A hub id, a folder or one file.", show_default="its hub id")] = None,
+    skip_pictures: Annotated[bool, Option("--skip-pictures", help="Import the text alone.")] = False,
+) -> None:
+    """Turn another data set into a puzzle folder."""
+    display.show_import(pipeline.import_set(name, source, out, pictures=not skip_pictures), out)
+
+
+@app.command()
+@_stage()
+def leaks(
+    path: Annotated[Path, Argument(help=PATH_HELP)],
+    against: Annotated[Path, Option(help="The data whose validation and test puzzles must stay unseen.")],
+    scheme: SchemeOption = "puzzle",
+    as_json: AsJson = False,
+) -> None:
+    """List the puzzles that are twins of held-out ones."""
+    found = pipeline.leaks(path, against, scheme)
+    if as_json:
+        print(json.dumps([{"id": leak.id, "twin": leak.twin, "similarity": leak.similarity} for leak in found]))
+    else:
+        display.show_leaks(found)
 
 
 def _default_run(config: str) -> Path:

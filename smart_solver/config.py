@@ -19,6 +19,16 @@ def bounded(default: float | None, least: float, most: float = float("inf")) -> 
 
 
 @dataclass
+class ExtraSettings:
+    """A folder of puzzles to train on besides the run's own."""
+
+    path: str = "???"
+    splits: list[str] | None = None
+    cap: int | None = bounded(None, 1)
+    weight: float = bounded(1.0, 0, 100)
+
+
+@dataclass
 class DataSettings:
     path: str | None = None
     practice: int | None = bounded(None, 20, 20_000)
@@ -26,6 +36,8 @@ class DataSettings:
     shots: int = bounded(100, 1, 1600)
     per_root: int | None = bounded(None, 1)
     crop: bool = True
+    extra: list[ExtraSettings] = field(default_factory=list)
+    remove_leaks: bool = True
 
 
 @dataclass

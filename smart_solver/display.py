@@ -3,16 +3,23 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, get_args
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from smart_solver.data.folder import LEFT_OUT
 from smart_solver.evaluation.scores import Control, Figures, Score
+from smart_solver.importing.importer import Account
+from smart_solver.importing.items import Verdict
 from smart_solver.pipeline import Outcome
 from smart_solver.processes import is_lead
 from smart_solver.puzzle import LETTERS, Prediction
 from smart_solver.submission import Submission
+
+if TYPE_CHECKING:
+    from smart_solver.data.leaks import Leak
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 MOST_PROBLEMS = 50
@@ -43,6 +50,8 @@ def show_score(score: Score, roots: bool = True) -> None:
                 [title, "Puzzles", "O_acc", "S_acc", "WOSA", "Router"], [_row(*item) for item in figures.items()]
             )
     say(f"{score.puzzles:,} puzzles, {score.unanswered:,} unanswered (counted as wrong)")
+    if score.trained_on:
+        say(f"TRAINED ON {score.trained_on:,} of these puzzles, so this is no measure of unseen ones.")
     say(f"O_acc {_figure(score.accuracy)}   S_acc {_figure(score.s_acc)}")
     say(f"WOSA {_figure(score.wosa)}   Text-WOSA {_figure(score.text_wosa)}   VL-WOSA {_figure(score.vl_wosa)}")
     if score.router_accuracy is not None:
@@ -74,6 +83,22 @@ def show_submission(result: Submission, out: Path) -> None:
     if not (result.finished or result.failure):
         say("The time ran out before the last pass ended; --budget gives more.")
     say(f"Wrote {len(result.predictions):,} answers to {out}")
+
+
+def show_import(account: Account, out: Path) -> None:
+    say(f"Licence of {account.source}: {account.licence}")
+    verdicts = ["kept", *get_args(Verdict)]
+    _show_table(["Rows", f"{account.rows.total():,}"], [[name, f"{account.rows[name]:,}"] for name in verdicts])
+    for fault in account.faults:
+        say(f"Faulty: {fault}")
+    splits = ", ".join(f"{count:,} {name}" for name, count in account.splits.items())
+    say(f"Wrote {out}{'' if account.pictures else ', without pictures'}: {splits}. {LEFT_OUT} there lists the rest.")
+
+
+def show_leaks(leaks: Sequence["Leak"]) -> None:
+    if leaks:
+        _show_table(["Puzzle", "Twin of", "Similarity"], [[x.id, x.twin, _figure(x.similarity)] for x in leaks])
+    say(f"{len(leaks):,} twins of validation or test puzzles.")
 
 
 def show_solution(prediction: Prediction, options: Sequence[str]) -> None:

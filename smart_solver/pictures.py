@@ -2,6 +2,7 @@
 
 import warnings
 from pathlib import Path
+from typing import BinaryIO
 
 from PIL import Image, ImageChops, ImageOps, UnidentifiedImageError
 
@@ -16,7 +17,7 @@ MARGIN = 0.03
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def open_picture(path: Path) -> Image.Image:
+def open_picture(path: Path | BinaryIO) -> Image.Image:
     """The picture as a person sees it: upright, in RGB, on white where it is transparent."""
     too_large = f"{path}: the picture is over the limit of {MAX_PIXELS // 10**6} megapixels"
     try:

@@ -11,18 +11,20 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from smart_solver.config import DataSettings, Devices, Scheme, Settings
+from smart_solver.data.mix import mix
 from smart_solver.data.practice import practice_folder
 from smart_solver.data.records import check_text
 from smart_solver.data.sources import read_puzzles, read_split
-from smart_solver.data.splits import SplitName, Splits, split
+from smart_solver.data.splits import Splits, split
 from smart_solver.errors import InputError
 from smart_solver.evaluation import scores
 from smart_solver.evaluation.answers import read_answers, require_replaceable, write_submission
 from smart_solver.evaluation.scores import Control, Score
 from smart_solver.files import read_text, require_new_folder, write_whole
+from smart_solver.importing import importer
 from smart_solver.picture_index import PictureKeys, check_pictures, index_pictures
 from smart_solver.processes import is_lead
 from smart_solver.puzzle import Prediction, Puzzle
@@ -31,6 +33,7 @@ from smart_solver.solvers.routing import check_routable, check_trainable, expert
 from smart_solver.submission import Submission, submit_by
 
 if TYPE_CHECKING:
+    from smart_solver.data.leaks import Leak
     from smart_solver.perception.percepts import Percepts
 
 log = logging.getLogger(__name__)
@@ -54,11 +57,26 @@ def check(path: str | Path, scheme: Scheme = "puzzle", pictures: bool = True) ->
     return puzzles, split(puzzles, DataSettings(scheme=scheme))
 
 
+def import_set(name: str, source: str | Path | None, out: str | Path, pictures: bool = True) -> importer.Account:
+    """Turns a data set into a new puzzle folder. With no `source`, it comes from the hub."""
+    return importer.import_set(name, str(source) if source else None, Path(out).expanduser(), pictures)
+
+
+def leaks(path: str | Path, against: str | Path, scheme: Scheme = "puzzle") -> list["Leak"]:
+    """The puzzles under `path` that are twins of the validation or test puzzles under `against`."""
+    from smart_solver.data.leaks import find_leaks
+
+    candidates, held = read_puzzles(path), split(read_puzzles(against), DataSettings(scheme=scheme))
+    if not held.val + held.test:
+        raise InputError(f"{against}: the {scheme} scheme leaves no validation or test puzzles; see --scheme")
+    return find_leaks(candidates, held.val + held.test)
+
+
 def caption(
     settings: Settings, only: Literal["captions", "sam"] | None = None, devices: Devices = "asked"
 ) -> list[Path]:
     """Fills the cache for every split, and returns the folders that hold the results."""
-    settings, splits = _read(settings)
+    settings, splits, _ = _read(settings)
     settings.captions.enabled &= only != "sam"
     settings.sam.enabled &= only != "captions"
     percepts = _perceive(settings, devices, _index(settings, *splits), *splits)
@@ -70,7 +88,7 @@ def train(
     settings: Settings, out: str | Path, caption_command: str = "smart-solver caption", devices: Devices = "asked"
 ) -> Run:
     """Trains the models that `out` lacks. A missing caption is an error; missing SAM tokens are computed."""
-    target, settings, splits, keys = _begin(settings, out)
+    target, settings, splits, keys, twins = _begin(settings, out)
     if untrained := _untrained(target, settings):
         percepts = _perceive(settings, devices, keys, splits.train, splits.val)
         percepts.require_captions(caption_command)
@@ -78,13 +96,13 @@ def train(
 
         from smart_solver.stages import work
 
-        work.train(target, percepts, splits)
+        work.train(target, percepts, splits, twins)
     return target
 
 
 def run(settings: Settings, out: str | Path, devices: Devices = "asked") -> Outcome:
     """Every stage, skipping what is already done."""
-    target, settings, splits, keys = _begin(settings, out, will_answer=True)
+    target, settings, splits, keys, twins = _begin(settings, out, will_answer=True)
     untrained = _untrained(target, settings)
     needs_answers = splits.test and (untrained or not target.predictions.exists())
     needs_control = splits.test and settings.shuffle_control and (untrained or not target.control.exists())
@@ -95,7 +113,7 @@ def run(settings: Settings, out: str | Path, devices: Devices = "asked") -> Outc
         from smart_solver.stages import work
 
         if untrained:
-            work.train(target, percepts, splits)
+            work.train(target, percepts, splits, twins)
         if needs_answers:
             work.answer(target, percepts, splits.test, target.predictions)
         if needs_control:
@@ -120,7 +138,7 @@ def predict(
     run: str | Path,
     data: str | Path,
     out: str | Path,
-    split: SplitName | None = None,
+    split: str | None = None,
     scheme: Scheme | None = None,
     overrides: Sequence[str] = (),
     devices: Devices = "asked",
@@ -178,12 +196,12 @@ def solve(
     return answer(run, [puzzle], overrides)[0]
 
 
-def score(answers: str | Path, data: str | Path, split: SplitName | None = None, scheme: Scheme = "puzzle") -> Score:
+def score(answers: str | Path, data: str | Path, split: str | None = None, scheme: Scheme = "puzzle") -> Score:
     """Scores a file of predictions or a submission."""
     return scores.score(read_split(data, split, DataSettings(scheme=scheme)), read_answers(Path(answers).expanduser()))
 
 
-def _read(settings: Settings) -> tuple[Settings, Splits]:
+def _read(settings: Settings) -> tuple[Settings, Splits, list[dict[str, Any]]]:
     """A copy of the settings with the data's full path, and the data's splits."""
     settings = copy.deepcopy(settings)
     data = settings.data
@@ -191,22 +209,24 @@ def _read(settings: Settings) -> tuple[Settings, Splits]:
         data.path = str(practice_folder(Path(settings.cache.dir).expanduser(), data.practice, settings.seed))
     if data.path is None:
         raise InputError("name the puzzles with data.path=PATH")
-    splits = split(read_puzzles(data.path), data, settings.seed)
+    splits, twins = mix(data, settings.seed)
     data.path = str(Path(data.path).expanduser().resolve())
     log.info("Puzzles: %d to train on, %d for validation, %d for the test.", *map(len, splits))
-    return settings, splits
+    return settings, splits, twins
 
 
 def _index(settings: Settings, *splits: Sequence[Puzzle]) -> PictureKeys:
     return index_pictures((puzzle for puzzles in splits for puzzle in puzzles), settings.cache.dir)
 
 
-def _begin(settings: Settings, out: str | Path, will_answer: bool = False) -> tuple[Run, Settings, Splits, PictureKeys]:
+def _begin(
+    settings: Settings, out: str | Path, will_answer: bool = False
+) -> tuple[Run, Settings, Splits, PictureKeys, list[dict[str, Any]]]:
     target = Run(out)
     target.check_free()
     if settings.train.logger != "csv" and not find_spec(settings.train.logger):
         raise InputError(f"train.logger={settings.train.logger} needs its package: pip install {settings.train.logger}")
-    settings, splits = _read(settings)
+    settings, splits, twins = _read(settings)
     keys = _index(settings, *splits)
     check_trainable(splits, settings)
     check_routable(splits.test if will_answer else (), settings.solver.routing)
@@ -217,7 +237,7 @@ def _begin(settings: Settings, out: str | Path, will_answer: bool = False) -> tu
     if target.is_begun:  # It keeps its global batch on any devices.
         settings.train.global_batch_size = settings.train.global_batch_size or target.settings().train.global_batch_size
     target.check_same(settings, data_fingerprint(splits, keys))
-    return target, settings, splits, keys
+    return target, settings, splits, keys, twins
 
 
 def _untrained(target: Run, settings: Settings) -> list[str]:

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import Field, asdict, fields, is_dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, cast
 
@@ -45,6 +46,8 @@ def to_yaml(settings: Settings) -> str:
 
 def _escape(value: Any) -> Any:
     """OmegaConf would take `${` in a prompt for a reference."""
+    if isinstance(value, list):
+        return list(map(_escape, value))
     if isinstance(value, dict):
         return {name: _escape(inner) for name, inner in value.items()}
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
@@ -120,7 +123,8 @@ def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]
 
 
 def _out_of_range(settings: Settings) -> Iterator[str]:
-    for name, value, entry in _walk(settings):
+    extras = (_walk(extra, f"data.extra[{number}].") for number, extra in enumerate(settings.data.extra))
+    for name, value, entry in chain(_walk(settings), *extras):
         if value is not None and "limits" in entry.metadata:
             least, most = entry.metadata["limits"]
             if not (least <= value <= most and math.isfinite(value)):

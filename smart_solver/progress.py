@@ -9,7 +9,7 @@ from tqdm import tqdm
 from smart_solver.processes import is_lead
 
 
-def progress_bar(title: str, total: int, unit: str, done: int = 0) -> "tqdm[NoReturn]":
+def progress_bar(title: str, total: int | None, unit: str, done: int = 0) -> "tqdm[NoReturn]":
     """A bar with the time left. In a log file it is redrawn only twice a minute. Only the lead rank draws it."""
     interval = 0.2 if sys.stderr.isatty() else 30
     pace: dict[str, Any] = {"mininterval": interval, "maxinterval": 60, "smoothing": 0.05}

@@ -40,7 +40,10 @@ class Skill(StrEnum):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Puzzle:
-    """One question. `group` is its root puzzle, or its own id if it has none; `answer` indexes `options`."""
+    """One question. `group` is its root puzzle, or its own id if it has none; `answer` indexes `options`.
+
+    An open-ended one has no options, and only an `answer_text`. An imported one has its source's `split`.
+    """
 
     source: str
     id: str
@@ -56,6 +59,12 @@ class Puzzle:
     weight: float = 1.0
     rationale: str = ""
     tags: tuple[str, ...] = ()
+    split: str = ""
+
+    @property
+    def root(self) -> str | None:
+        """The root puzzle that this is an instance of."""
+        return None if self.split or self.group == self.id else self.group
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -5,19 +5,22 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from safetensors import SafetensorError
 
+from smart_solver.cache import digest
 from smart_solver.config import Settings, model_settings
 from smart_solver.errors import InputError
 from smart_solver.evaluation.guess import Guesser
-from smart_solver.files import read_text, remove_drafts, require_writable, write_whole
+from smart_solver.files import read_text, remove_drafts, require_writable, write_whole, writing_whole
 from smart_solver.picture_index import PictureKeys, file_stamp
 from smart_solver.presets import flatten, load_settings, to_yaml
-from smart_solver.puzzle import Puzzle
+from smart_solver.puzzle import Prediction, Puzzle
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -61,6 +64,7 @@ class Run:
         self.score = self.folder / "score.json"
         self.control = self.folder / "shuffle-control.json"
         self.logs = self.folder / "logs"
+        self._trained_on = self.folder / "trained-on.npy"
         self._record = self.folder / "run.json"
         self._settings = self.folder / "settings.yaml"
 
@@ -83,7 +87,7 @@ class Run:
         if not self.is_begun:
             return
         saved, before = self.settings(), self.record()["data"]
-        differences = _differences(saved, settings, (*PLACEMENT, "data.path", "shuffle_control"))
+        differences = _differences(saved, settings, (*PLACEMENT, "data.path", "data.extra", "shuffle_control"))
         if bool(saved.captions.server.url) != bool(settings.captions.server.url):
             differences.append("one takes its captions from a server, and the other does not")
         differences += [f"the {part} differ" for part in data if before.get(part) != data[part]]
@@ -96,7 +100,8 @@ class Run:
         self.check_same(settings, data)
         if not self.is_begun:
             versions = {name: version(name) for name in LIBRARIES}
-            self.write_record({"format": FORMAT, "versions": versions, "data": data, **facts})
+            record = {"format": FORMAT, "versions": versions, "data": data, **facts}
+            write_whole(self._record, json.dumps(record, indent=2) + "\n")
         self.write_settings(settings)
         remove_drafts(self.folder)
         try:
@@ -106,9 +111,6 @@ class Run:
                 shutil.rmtree(self.logs, ignore_errors=True)
                 self._settings.unlink()
             raise
-
-    def write_record(self, record: Mapping[str, Any]) -> None:
-        write_whole(self._record, json.dumps(record, indent=2) + "\n")
 
     def write_settings(self, settings: Settings) -> None:
         write_whole(self._settings, to_yaml(settings))
@@ -136,6 +138,24 @@ class Run:
 
     def guesser(self) -> Guesser:
         return dict(self.record().get("guesser", {}))
+
+    def note_trained_on(self, puzzles: Iterable[Puzzle], keys: PictureKeys) -> None:
+        with writing_whole(self._trained_on) as file:
+            np.save(file, np.array(sorted({mark for puzzle in puzzles for mark in _marks(puzzle, keys)}), np.uint64))
+
+    def flag_trained_on(self, predictions: list[Prediction], puzzles: Sequence[Puzzle], keys: PictureKeys) -> None:
+        """Notes it in the trace of each prediction whose puzzle was trained on, under any name."""
+        try:
+            known = set(np.load(self._trained_on).tolist()) if self._trained_on.exists() else set()
+        except (EOFError, ValueError) as error:
+            raise InputError(f"{self._trained_on}: damaged ({error})") from error
+        for position, (prediction, puzzle) in enumerate(zip(predictions, puzzles, strict=True)):
+            if known.intersection(_marks(puzzle, keys)):
+                predictions[position] = replace(prediction, trace={**prediction.trace, "trained_on": True})
+
+    def copy_record(self, target: "Run") -> None:
+        for path in filter(Path.exists, (self._record, self._trained_on)):
+            shutil.copyfile(path, target.folder / path.name)
 
     def identity(self, settings: Settings) -> dict[str, Any]:
         """Changes whenever the run's answers could."""
@@ -179,6 +199,14 @@ def facts_of(puzzle: Puzzle, keys: PictureKeys) -> list[Any]:
     picture = keys.get(puzzle.picture, b"").hex() if puzzle.picture else ""
     text = [puzzle.context, puzzle.question, puzzle.options, puzzle.answer, puzzle.answer_text, puzzle.rationale]
     return [puzzle.source, puzzle.id, puzzle.skill, *text, picture]
+
+
+def _marks(puzzle: Puzzle, keys: PictureKeys) -> list[int]:
+    """One for its content, and for an imported puzzle one for its name, which outlasts `--skip-pictures`."""
+    picture = keys.get(puzzle.picture, b"").hex() if puzzle.picture else ""
+    facts = [[puzzle.context, puzzle.question, puzzle.options, picture]]
+    facts += [[puzzle.source, puzzle.id, puzzle.question]] if puzzle.split else []
+    return [int.from_bytes(digest(json.dumps(each).encode())[:8]) for each in facts]
 
 
 def data_fingerprint(splits: Iterable[Sequence[Puzzle]], keys: PictureKeys) -> dict[str, str]:

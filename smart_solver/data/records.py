@@ -107,11 +107,13 @@ def parse_letter(text: str, options: int) -> int:
     return LETTERS.index(letter)
 
 
-def check_text(question: str, options: Sequence[str]) -> None:
+def check_text(question: str, options: Sequence[str], may_be_open: bool = False) -> None:
     if not question:
         raise ValueError("the question is empty")
     if len(question) > MAX_QUESTION_CHARACTERS:
         raise ValueError(f"the question is over the limit of {MAX_QUESTION_CHARACTERS:,} characters")
+    if may_be_open and not options:
+        return
     if not 2 <= len(options) <= len(LETTERS):
         raise ValueError(f"a puzzle needs 2 to {len(LETTERS)} options, and this has {len(options)}")
     if max(map(len, options)) > MAX_OPTION_CHARACTERS:

@@ -8,12 +8,13 @@ from pathlib import Path
 from smart_solver.config import DataSettings
 from smart_solver.data import smart101
 from smart_solver.data.challenge import read_challenge
+from smart_solver.data.folder import is_puzzle_folder, read_folder
 from smart_solver.data.puzzle_csv import read_puzzle_csv
-from smart_solver.data.splits import SplitName, split
+from smart_solver.data.splits import Splits, split
 from smart_solver.errors import InputError
 from smart_solver.puzzle import Puzzle
 
-EXPECTED = "a SMART-101 folder, a challenge JSON file or a CSV file"
+EXPECTED = "a SMART-101 folder, a challenge JSON file, a CSV file or an imported folder"
 
 
 @contextmanager
@@ -35,6 +36,8 @@ def read_puzzles(path: str | Path) -> list[Puzzle]:
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
     if path.is_dir():
+        if is_puzzle_folder(path):
+            return read_folder(path)
         if roots := smart101.find_roots(path):
             return smart101.read_release(roots)
         if len(files := sorted(path.glob("VLAR-*.json"))) == 1:
@@ -47,13 +50,22 @@ def read_puzzles(path: str | Path) -> list[Puzzle]:
     return smart101.read_root_file(path) if smart101.is_root_file(path) else read_puzzle_csv(path)
 
 
-def read_split(path: str | Path, name: SplitName | None, data: DataSettings, seed: int = 0) -> list[Puzzle]:
-    """One split of the puzzles. With no name: all of a single file, and the test split of a folder."""
-    puzzles = read_puzzles(path)
+def read_split(path: str | Path, name: str | None, data: DataSettings, seed: int = 0) -> list[Puzzle]:
+    """`train`, `val`, `test`, `all`, or an imported set's own name for a split.
+
+    With no name: a folder's test split, and all of a single file or of an imported set that has none.
+    """
+    puzzles, name = read_puzzles(path), name and name.lower()
     if name == "all" or (name is None and data.scheme in ("puzzle", "all") and Path(path).expanduser().is_file()):
         return puzzles
-    name = name or "test"
-    chosen: list[Puzzle] = getattr(split(puzzles, data, seed), name)
+    if name and name not in Splits._fields:
+        if not (chosen := [puzzle for puzzle in puzzles if puzzle.split.lower() == name]):
+            names = dict.fromkeys([*Splits._fields, "all", *(puzzle.split for puzzle in puzzles if puzzle.split)])
+            raise InputError(f"{path}: no split is called {name!r}; choose from {', '.join(names)}")
+        return chosen
+    chosen = getattr(split(puzzles, data, seed), name or "test") or (puzzles if puzzles[0].split and not name else [])
     if not chosen:
-        raise InputError(f"{path}: the {data.scheme} scheme leaves no {name} puzzles; see --scheme and --split")
+        raise InputError(
+            f"{path}: the {data.scheme} scheme leaves no {name or 'test'} puzzles; see --scheme and --split"
+        )
     return chosen

@@ -4,7 +4,7 @@ import random
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from smart_solver.config import DataSettings
 from smart_solver.errors import InputError
@@ -14,7 +14,8 @@ TEST_ROOTS = frozenset(map(str, (61, 62, 65, 66, 67, *range(69, 78), *range(94, 
 VAL_ROOTS = frozenset(map(str, (7, 43, 64)))
 TRAIN_ROWS, VAL_ROWS, TEST_ROWS = 1600, 100, 300
 
-SplitName = Literal["train", "val", "test", "all"]
+SOURCE_SPLITS = {"train": 0, "val": 1, "valid": 1, "validation": 1}
+"""Where an imported puzzle goes in `Splits`, by its source's split. Any other is a test split."""
 
 
 class Splits(NamedTuple):
@@ -35,7 +36,7 @@ def by_root(puzzles: Iterable[Puzzle]) -> dict[str | None, list[Puzzle]]:
     """The puzzles of each root, in order. Those that have no root come together under None."""
     roots = defaultdict(list)
     for puzzle in puzzles:
-        roots[None if puzzle.group == puzzle.id else puzzle.group].append(puzzle)
+        roots[puzzle.root].append(puzzle)
     return roots
 
 
@@ -43,18 +44,26 @@ def _split_root(root: str | None, rows: list[Puzzle], data: DataSettings, seed: 
     if data.scheme == "all":
         return Splits(rows, [], [])
     if data.scheme == "instance":
-        train_end, val_end = len(rows) * 80 // 100, len(rows) * 85 // 100
+        train_end, val_end = _cut(rows, 80), _cut(rows, 85)
         return Splits(rows[:train_end], rows[train_end:val_end], rows[val_end:])
     if data.scheme == "answer":
         return _hold_out_median_answer(rows)
-    if root is None:  # Puzzles from outside SMART-101 are as unseen as its test roots.
-        return Splits([], [], rows)
+    if root is None:  # Puzzles from outside SMART-101 keep their source's splits, or else are all unseen.
+        return Splits(*([row for row in rows if SOURCE_SPLITS.get(row.split, 2) == part] for part in range(3)))
     if root in TEST_ROOTS:
         shots = _draw_shots(root, rows, data.shots, seed) if data.scheme == "few-shot" else []
         return Splits(shots, [], rows[-TEST_ROWS:])
     if root in VAL_ROOTS:
         return Splits([], rows[: TRAIN_ROWS + VAL_ROWS][-VAL_ROWS:], [])
     return Splits(rows[:TRAIN_ROWS], [], [])
+
+
+def _cut(rows: list[Puzzle], percent: int) -> int:
+    """Never between two versions of one imported problem."""
+    cut = len(rows) * percent // 100
+    while 0 < cut < len(rows) and rows[cut].split and rows[cut].group == rows[cut - 1].group:
+        cut += 1
+    return cut
 
 
 def _draw_shots(root: str, rows: list[Puzzle], shots: int, seed: int) -> list[Puzzle]:

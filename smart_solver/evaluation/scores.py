@@ -17,6 +17,7 @@ class Figures:
 
     puzzles: int
     unanswered: int
+    trained_on: int
     accuracy: float | None
     s_acc: float | None
     wosa: float | None
@@ -49,7 +50,7 @@ def score(puzzles: Sequence[Puzzle], predictions: Iterable[Prediction]) -> Score
     return Score(
         **vars(_figures(pairs)),
         by_skill=dict(sorted(_grouped(pairs, lambda puzzle: puzzle.skill and puzzle.skill.value).items())),
-        by_root=_grouped(pairs, lambda puzzle: None if puzzle.group == puzzle.id else puzzle.group),
+        by_root=_grouped(pairs, lambda puzzle: puzzle.root),
     )
 
 
@@ -89,6 +90,7 @@ def _figures(pairs: Sequence[Pair]) -> Figures:
     return Figures(
         puzzles=len(pairs),
         unanswered=sum(answer is None or answer.choice is None for _, answer in pairs),
+        trained_on=sum(bool(answer and answer.trace.get("trained_on")) for _, answer in pairs),
         accuracy=_percent((1, right) for _, right in marks),
         s_acc=_percent((1, _value_is_right(*pair)) for pair in pairs),
         wosa=_percent((puzzle.weight, right) for puzzle, right in marks),

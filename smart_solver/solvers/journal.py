@@ -27,6 +27,7 @@ def answer_into(
                 add({keys[missing[position]]: to_line(prediction).encode()})
     shares = ranks.gather(journal.read(keys))
     predictions = [from_line(shares[at % ranks.size][at // ranks.size].decode()) for at in range(len(puzzles))]
+    run.flag_trained_on(predictions, puzzles, percepts.keys)
     if ranks.is_lead:
         write_predictions(out, predictions)
         shutil.rmtree(folder, ignore_errors=True)

@@ -25,7 +25,8 @@ def export(source: Run, settings: Settings, models: Sequence[str], out: Path) ->
             shutil.copyfile(source.weights(model, best), target.weights(model, best))
         # Paths and devices of the machine that trained it mean nothing on the next.
         settings.data.path, settings.cache, settings.device = None, CacheSettings(), "auto"
+        settings.data.extra = []
         if settings.solver.instructblip:
             settings.solver.parts = PartsSettings()
-        target.write_record(source.record())
+        source.copy_record(target)
         target.write_settings(settings)

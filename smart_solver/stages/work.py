@@ -1,12 +1,12 @@
 """Training and answering, on all of a job's ranks."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
-from functools import cache
+from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from smart_solver.data.splits import Splits
 from smart_solver.evaluation.guess import fit_guesser
@@ -22,17 +22,23 @@ from smart_solver.solvers.routing import experts_for, share_of
 from smart_solver.stages.methods import method_of
 
 
-def train(run: Run, percepts: Percepts, splits: Splits) -> None:
-    settings, ranks = percepts.settings, percepts.machine.ranks
-    data, facts = data_fingerprint(splits, percepts.keys), {"guesser": fit_guesser(splits.train)}
-    with run.training(settings, data, facts) if ranks.is_lead else nullcontext():
+def train(run: Run, percepts: Percepts, splits: Splits, leaks: Sequence[Mapping[str, Any]]) -> None:
+    settings, is_lead = percepts.settings, percepts.machine.ranks.is_lead
+    facts = {"guesser": fit_guesser(splits.train), "leaks": leaks}
+    with run.training(settings, data_fingerprint(splits, percepts.keys), facts) if is_lead else nullcontext():
+        if is_lead:
+            run.note_trained_on(splits.train, percepts.keys)
         method_of(settings).train(run, percepts, splits)
     free_memory()
 
 
 def answer(run: Run, percepts: Percepts, puzzles: Sequence[Puzzle], out: Path | None) -> list[Prediction]:
-    solver = cache(lambda: method_of(percepts.settings).open(run, percepts))
-    return answer_into(out, run, percepts, solver, puzzles) if out else solver().solve(puzzles)
+    solver = partial(method_of(percepts.settings).open, run, percepts)
+    if out:
+        return answer_into(out, run, percepts, solver, puzzles)
+    predictions = solver().solve(puzzles)
+    run.flag_trained_on(predictions, puzzles, percepts.keys)
+    return predictions
 
 
 def control(run: Run, percepts: Percepts, puzzles: Sequence[Puzzle]) -> None:

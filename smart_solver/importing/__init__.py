@@ -1,0 +1,1 @@
+"""Other data sets to puzzle folders."""

@@ -1,0 +1,128 @@
+"""What a data set's module is given, and what it gives back."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from PIL import Image
+
+from smart_solver.puzzle import LETTERS
+
+Picture = Path | bytes | Image.Image | None
+"""None is a picture that the item should have, and lacks."""
+Verdict = Literal["not multiple choice", "no answer", "circular copy", "faulty"]
+
+PLACEHOLDER = re.compile(r"<image ?(\d+)>")
+
+
+class LeftOutError(Exception):
+    def __init__(self, verdict: Verdict, reason: str = "") -> None:
+        super().__init__(reason)
+        self.verdict = verdict
+
+
+@dataclass(frozen=True)
+class Row:
+    """One record. Its pictures' paths start from `folder`, and never leave it."""
+
+    place: str
+    fields: Mapping[str, Any]
+    split: str
+    folder: Path | None = None
+    config: str = ""
+    number: int = 0
+
+    def text(self, name: str) -> str:
+        """Empty for a field that is absent."""
+        return "" if (value := self.fields.get(name)) is None else str(value).strip()
+
+    def picture(self, cell: Any) -> Picture:
+        """From a path, or from a hub's `{bytes, path}`."""
+        if isinstance(cell, Mapping):
+            return cell.get("bytes") or self.picture(cell.get("path"))
+        if not cell or self.folder is None:
+            return None
+        path = (self.folder / cell).resolve()
+        if not path.is_relative_to(self.folder.resolve()):
+            raise ValueError(f"the picture {cell!r} is outside the data folder")
+        return path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Item:
+    """`pictures` and `option_pictures` are by the label to draw beside each. A `matrix` is a 3 × 3 with a gap."""
+
+    id: str
+    question: str
+    options: Sequence[str] = ()
+    answer: int | None = None
+    answer_text: str | None = None
+    pictures: Mapping[str, Picture] = field(default_factory=dict)
+    option_pictures: Mapping[str, Picture] = field(default_factory=dict)
+    matrix: bool = False
+    context: str = ""
+    rationale: str = ""
+    group: str = ""
+    tags: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSet:
+    licence: str
+    hub: str | None
+    read: Callable[[Path], Iterator[Row]]
+    """The authors' own form, from a file or a folder."""
+    convert: Callable[[Iterator[Row]], Iterator[tuple[Row, Callable[[], Item]]]]
+    """Pairs each row with its conversion, which raises LeftOutError, or ValueError if the row is faulty."""
+    passed_over: Sequence[str] = ()
+    """The hub's configurations and splits that only repeat others."""
+
+
+def each(convert: Callable[[Row], Item]) -> Callable[[Iterator[Row]], Iterator[tuple[Row, Callable[[], Item]]]]:
+    """For a set whose rows do not depend on each other."""
+    return lambda rows: ((row, partial(convert, row)) for row in rows)
+
+
+def by_letter(answer: str, options: Sequence[str]) -> int:
+    if answer in ("", "?", "nan"):
+        raise LeftOutError("no answer")
+    if (letter := answer.strip("()").upper()) not in LETTERS[: len(options)]:
+        raise ValueError(f"the answer {answer!r} is not the letter of one of its {len(options)} options")
+    return LETTERS.index(letter)
+
+
+def by_text(answer: str, options: Sequence[str]) -> int:
+    if not answer:
+        raise LeftOutError("no answer")
+    if answer not in (stripped := [option.strip() for option in options]):
+        raise ValueError(f"the answer {answer!r} is not among the options")
+    return stripped.index(answer)
+
+
+def by_index(answer: Any) -> int:
+    if answer is None or answer == "":
+        raise LeftOutError("no answer")
+    return int(answer)
+
+
+def without_placeholders(text: str) -> str:
+    """For an item with one picture. A mark that stands in a sentence becomes words; one that stands alone goes."""
+    text = re.sub(rf"(?:^|(?<=[.?!:)\n]))\s*(?:{PLACEHOLDER.pattern}\s*)+(?=[A-Z\n]|$)", "\n", text)
+    return PLACEHOLDER.sub("the picture", text).strip()
+
+
+def split_marked(text: str, mark: str) -> tuple[str, list[str]] | None:
+    """The stem and its options, where `mark` is a pattern with `{}` for a letter. The letters must run from A."""
+    starts = list(re.finditer(mark.format("A"), text))
+    if not starts:
+        return None
+    stem, rest, options = text[: starts[-1].start()], text[starts[-1].end() :], []
+    for letter in LETTERS[1:]:
+        if not (found := re.search(mark.format(letter), rest)):
+            break
+        options.append(rest[: found.start()])
+        rest = rest[found.end() :]
+    return re.sub(r"\s*(Choices?|Options):\s*$", "", stem), [option.strip() for option in (*options, rest)]
