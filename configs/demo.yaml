@@ -2,6 +2,7 @@
 shuffle_control: true
 data:
   practice: 666  # of each family, which leaves 100 for the test
+  roots: [201, 202]
   scheme: instance
   per_root: 320
   crop: false

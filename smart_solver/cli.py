@@ -17,6 +17,7 @@ from typer import Argument, Option
 from smart_solver import display, pipeline
 from smart_solver.config import Scheme
 from smart_solver.errors import InputError, StageError
+from smart_solver.evaluation.controls import Change
 from smart_solver.importing.sets import SETS
 from smart_solver.presets import load_settings
 from smart_solver.processes import is_lead
@@ -37,10 +38,7 @@ RunFolder = Annotated[Path, Argument(help="A trained run's folder.")]
 NewRun = Annotated[Path | None, Option(help="The run's folder.", show_default="checkpoints/CONFIG")]
 Data = Annotated[Path, Option(help=PATH_HELP)]
 Out = Annotated[Path, Option(help="The file to write.")]
-Split = Annotated[
-    str | None,
-    Option(help="train, val, test, all, or an imported set's own.", show_default="test, or all of a single file"),
-]
+Split = Annotated[str | None, Option(help="train, val, test, all, or an imported set's own.", show_default="test")]
 SchemeOption = Annotated[Scheme, Option(help="How the puzzles are split.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
@@ -219,6 +217,66 @@ def leaks(
         print(json.dumps([{"id": leak.id, "twin": leak.twin, "similarity": leak.similarity} for leak in found]))
     else:
         display.show_leaks(found)
+
+
+@app.command()
+@_stage()
+def practice(
+    out: Annotated[Path, Option(help="A new folder.")],
+    instances: Annotated[int, Option(min=1, max=20_000, help="Puzzles of each skill.")] = 100,
+    seed: int = 0,
+) -> None:
+    """Draw fresh practice puzzles for the eight skills, with worked solutions."""
+    pipeline.practice(out, instances, seed)
+    display.say(f"Wrote {instances:,} puzzles of each skill to {out}")
+
+
+@app.command()
+@_stage()
+def report(
+    run: RunFolder,
+    out: Annotated[Path | None, Option(help="The HTML file.", show_default="RUN/report.html")] = None,
+    answers: Annotated[Path | None, Option(help="Other predictions of the run's than its test split's.")] = None,
+    data: Annotated[Path | None, Option(help=PATH_HELP, show_default="the run's")] = None,
+    split: Split = None,
+    shuffle: Annotated[bool, Option("--shuffle", help="Answer again with the pictures shuffled.")] = False,
+    rotate: Annotated[bool, Option("--rotate", help="Answer again with the options rotated.")] = False,
+) -> None:
+    """Write a run's scores, plots and puzzles as one HTML file."""
+    asked: dict[Change, bool] = {"shuffled": shuffle, "rotated": rotate}
+    display.show_report(*pipeline.report(run, out, answers, data, split, [change for change in asked if asked[change]]))
+
+
+@app.command()
+@_stage()
+def compare(
+    runs: Annotated[list[Path], Argument(help="Runs, or files of answers. The first is the one to beat.")],
+    data: Annotated[Path | None, Option(help=PATH_HELP, show_default="the first run's")] = None,
+    split: Split = None,
+    scheme: SchemeOption = "puzzle",
+    as_json: AsJson = False,
+) -> None:
+    """Say whether one run's gain on another is more than noise."""
+    standings = pipeline.compare(runs, data, split, scheme)
+    if as_json:
+        print(json.dumps(list(map(asdict, standings)), indent=2))
+    else:
+        display.show_comparison(standings, {})
+
+
+@app.command()
+@_stage()
+def ablate(
+    config: Config,
+    overrides: Overrides = None,
+    out: Annotated[Path | None, Option(help="Holds the runs.", show_default="checkpoints/CONFIG-ablation")] = None,
+    vary: Annotated[list[str] | None, Option(help="A row of your own: 'KEY=VALUE ...'. Repeat it for more.")] = None,
+    seeds: Annotated[int, Option(min=1, max=100)] = 3,
+    folds: Annotated[int | None, Option(help="Score by k-fold validation, and leave the test roots alone.")] = None,
+) -> None:
+    """Train and compare the rows of the paper's table, or variations of your own."""
+    out = out or Path(f"{_default_run(config)}-ablation")
+    display.show_ablation(pipeline.ablate(config, out, overrides or (), vary or (), seeds, folds, "found"), out)
 
 
 def _default_run(config: str) -> Path:

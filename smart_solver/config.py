@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Scheme = Literal["puzzle", "instance", "few-shot", "answer", "all"]
-Routing = Literal["zero-shot", "key", "value", "true-skill"]
+Routing = Literal["zero-shot", "soft", "key", "value", "true-skill"]
 Quantize = Literal["none", "8bit", "4bit"]
 Devices = Literal["one", "asked", "found"]
 """What a stage works on: one device; those that a launcher or the `devices` setting asks for; or else every GPU."""
@@ -35,6 +35,9 @@ class DataSettings:
     scheme: Scheme = "puzzle"
     shots: int = bounded(100, 1, 1600)
     per_root: int | None = bounded(None, 1)
+    roots: list[int] | None = None
+    folds: int | None = bounded(None, 2, 80)
+    fold: int = bounded(0, 0)
     crop: bool = True
     extra: list[ExtraSettings] = field(default_factory=list)
     remove_leaks: bool = True
@@ -110,6 +113,8 @@ class RoutedSettings:
     quantize: Quantize = "none"
     checkpoint: Literal["last", "best"] = "last"
     routing: Routing = "zero-shot"
+    train_on: Literal["own", "all"] = "own"
+    head: Literal["text", "mlp"] = "text"
     calibrate_router: bool = True
     value_rule: Literal["rank", "nearest"] = "rank"
     generate_values: bool = True

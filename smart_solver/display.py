@@ -1,6 +1,7 @@
 """Results as a person reads them in a terminal."""
 
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
@@ -10,10 +11,13 @@ from rich.console import Console
 from rich.table import Table
 
 from smart_solver.data.folder import LEFT_OUT
+from smart_solver.evaluation.comparison import Standing
+from smart_solver.evaluation.controls import TITLES, Change, Effect
+from smart_solver.evaluation.intervals import Estimate
 from smart_solver.evaluation.scores import Control, Figures, Score
 from smart_solver.importing.importer import Account
 from smart_solver.importing.items import Verdict
-from smart_solver.pipeline import Outcome
+from smart_solver.pipeline import Ablation, Outcome
 from smart_solver.processes import is_lead
 from smart_solver.puzzle import LETTERS, Prediction
 from smart_solver.submission import Submission
@@ -23,6 +27,15 @@ if TYPE_CHECKING:
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 MOST_PROBLEMS = 50
+FIGURES = {
+    "accuracy": "O_acc",
+    "s_acc": "S_acc",
+    "wosa": "WOSA",
+    "text_wosa": "Text-WOSA",
+    "vl_wosa": "VL-WOSA",
+    "router_accuracy": "Router",
+    "router_skill_accuracy": "Router's skill",
+}
 PASSES = {
     "caption": "The models, with everything up to captions",
     "sam": "The models, with SAM tokens but no caption",
@@ -43,19 +56,54 @@ def show_problems(problems: Sequence[str], every: bool) -> None:
 
 
 def show_score(score: Score, roots: bool = True) -> None:
-    groups = {"Skill": score.by_skill, "Root": score.by_root if roots else {}}
-    for title, figures in groups.items():
-        if figures:
+    for title, groups in {"Skill": score.by_skill, "Root": score.by_root if roots else {}}.items():
+        if groups:
             _show_table(
-                [title, "Puzzles", "O_acc", "S_acc", "WOSA", "Router"], [_row(*item) for item in figures.items()]
+                [title, "Puzzles", "O_acc", "S_acc", "WOSA", "Router"], [_row(*item) for item in groups.items()]
             )
     say(f"{score.puzzles:,} puzzles, {score.unanswered:,} unanswered (counted as wrong)")
     if score.trained_on:
         say(f"TRAINED ON {score.trained_on:,} of these puzzles, so this is no measure of unseen ones.")
-    say(f"O_acc {_figure(score.accuracy)}   S_acc {_figure(score.s_acc)}")
-    say(f"WOSA {_figure(score.wosa)}   Text-WOSA {_figure(score.text_wosa)}   VL-WOSA {_figure(score.vl_wosa)}")
-    if score.router_accuracy is not None:
-        say(f"Router: right model {_figure(score.router_accuracy)}, right skill {_figure(score.router_skill_accuracy)}")
+    rows = [
+        [title, _estimate(_own(score, name))] for name, title in FIGURES.items() if getattr(score, name) is not None
+    ]
+    rows += [[f"Baseline: {name}", _estimate(found["accuracy"])] for name, found in score.baselines.items()]
+    _show_table(["", "Score (95% interval)"], rows)
+
+
+def show_comparison(standings: Sequence[Standing], baselines: Mapping[str, Mapping[str, Estimate | None]]) -> None:
+    """Columns that are empty, or that only repeat WOSA, are left out."""
+    columns: dict[str, list[str]] = {"": [row.name for row in standings]}
+    for name in ("accuracy", "text_wosa", "vl_wosa", "router_accuracy"):
+        if any(getattr(row, name) not in (None, row.wosa) for row in standings):
+            columns[FIGURES[name]] = [
+                _figure(found.value if (found := getattr(row, name)) else None) for row in standings
+            ]
+    columns["WOSA"] = [_estimate(row.wosa) for row in standings]
+    columns["Gain on the first"] = [
+        f"{_estimate(row.wosa_gain, '+')} {row.verdict}" if row.verdict else "" for row in standings
+    ]
+    _show_table(list(columns), list(zip(*columns.values(), strict=True)))
+    for name, found in baselines.items():
+        say(f"{name}: {_estimate(found['wosa'])}")
+    for row in standings:
+        if row.trained_on:
+            say(f"{row.name} was TRAINED ON {row.trained_on:,} of these puzzles.")
+    say("Ranges are 95% intervals that resample roots. A gain whose interval holds zero is noise.")
+
+
+def show_ablation(result: Ablation, out: Path) -> None:
+    kind = f"held out in {result.folds} folds" if result.folds else "of the test split"
+    say(f"{result.puzzles:,} puzzles of {result.roots} roots, {kind}; seeds: {result.seeds}.")
+    show_comparison(result.rows, result.baselines)
+    say(f"The runs and table.json are in {out}")
+
+
+def show_report(path: Path, effects: Mapping[Change, Effect]) -> None:
+    for change, effect in effects.items():
+        before, after = (_estimate(each.accuracy) for each in (effect.before, effect.after))
+        say(f"{TITLES[change]}, {effect.puzzles:,} puzzles: O_acc from {before} to {after}: {effect.after.verdict}.")
+    say(f"Wrote {path}")
 
 
 def show_outcome(outcome: Outcome) -> None:
@@ -72,6 +120,7 @@ def show_outcome(outcome: Outcome) -> None:
     say(f"\nPuzzles      {settings.data.path}\nCache        {settings.cache.dir}\nRun          {run.folder}")
     if outcome.score:
         say(f"Predictions  {run.predictions}\nScore        {run.score}\nSubmission   {run.submission}")
+        say(f"Report       {run.report}")
 
 
 def show_submission(result: Submission, out: Path) -> None:
@@ -123,8 +172,19 @@ def _show_control(control: Mapping[str, Control]) -> None:
 
 
 def _row(name: str, figures: Figures) -> list[str]:
-    shares = (figures.accuracy, figures.s_acc, figures.wosa, figures.router_accuracy)
-    return [name, f"{figures.puzzles:,}", *map(_figure, shares)]
+    others = (figures.s_acc, figures.wosa, figures.router_accuracy)
+    return [name, f"{figures.puzzles:,}", _estimate(_own(figures, "accuracy")), *map(_figure, others)]
+
+
+def _own(figures: Figures, name: str) -> Estimate:
+    return Estimate(getattr(figures, name), figures.intervals.get(name))
+
+
+def _estimate(found: Estimate | None, sign: str = "") -> str:
+    if found is None:
+        return "-"
+    interval = f" ({found.interval[0]:{sign}.1f} to {found.interval[1]:{sign}.1f})" if found.interval else ""
+    return f"{found.value:{sign}.2f}{interval}"
 
 
 def _show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -141,7 +201,10 @@ def _figure(value: float | None) -> str:
 
 
 def _console(stderr: bool = False) -> Console:
-    return Console(stderr=stderr, quiet=not (stderr or is_lead()), markup=False, emoji=False, highlight=False)
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 200  # A file needs no folded cells.
+    return Console(
+        stderr=stderr, width=width, quiet=not (stderr or is_lead()), markup=False, emoji=False, highlight=False
+    )
 
 
 def _plain(text: str) -> str:

@@ -55,7 +55,8 @@ def _escape(value: Any) -> Any:
 
 def flatten(settings: Settings) -> dict[str, Any]:
     """Every setting by its dotted name."""
-    return {name: value for name, value, _ in _walk(settings)}
+    found = {name: value for name, value, _ in _walk(settings)}
+    return found | {"data.extra": list(map(asdict, settings.data.extra))}
 
 
 def _file_layers(config: str | Path) -> list[tuple[str, DictConfig]]:
@@ -134,6 +135,12 @@ def _out_of_range(settings: Settings) -> Iterator[str]:
 
 def _contradictions(settings: Settings) -> Iterator[str]:
     solver, sam = settings.solver, settings.sam
+    if settings.data.fold >= (settings.data.folds or 1):
+        yield f"data.fold={settings.data.fold}: folds are numbered from 0, and data.folds is {settings.data.folds}"
+    if settings.data.folds and settings.data.scheme != "puzzle":
+        yield "data.folds needs data.scheme=puzzle"
+    if solver.head == "mlp" and solver.routing != "key":
+        yield "solver.head=mlp needs solver.routing=key"
     if solver.value_rule == "nearest" and not solver.generate_values:
         yield "solver.value_rule=nearest needs solver.generate_values=true"
     if solver.parts.qformer_width % solver.parts.qformer_heads:

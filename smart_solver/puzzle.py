@@ -1,12 +1,16 @@
 """The shapes that every stage shares."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum, StrEnum
 from pathlib import Path
 from typing import Any, Literal
 
 LETTERS = tuple("ABCDEFGHI")
+BY_POSITION = re.compile(r"^\W*[A-Ia-i]\W*$|\b[A-I]\)? (?:and|or) \(?[A-I]\b|(?i:\b(?:the|listed) (?:above|below)\W*$)")
+"""An option such as `B`, `A and C` or `none of the above`."""
+LETTERED = re.compile(r"\(A\).*\(B\)", re.DOTALL)
 
 Expert = Literal["key", "value"]
 """The key model answers with an option's letter, the value model with its text."""
@@ -65,6 +69,18 @@ class Puzzle:
     def root(self) -> str | None:
         """The root puzzle that this is an instance of."""
         return None if self.split or self.group == self.id else self.group
+
+    @property
+    def can_rotate(self) -> bool:
+        """Whether another order of the options leaves it the same puzzle: none is a label, or refers to the others."""
+        if len(set(self.options)) < max(2, len(self.options)) or LETTERED.search(self.question):
+            return False
+        return not any(BY_POSITION.search(option) for option in self.options)
+
+    def rotated(self, places: int) -> "Puzzle":
+        """With the first `places` options moved to the end."""
+        answer = None if self.answer is None else (self.answer - places) % len(self.options)
+        return replace(self, options=self.options[places:] + self.options[:places], answer=answer)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

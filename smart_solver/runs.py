@@ -1,10 +1,11 @@
 """A run's folder. No other code knows what is in it."""
 
+import csv
 import hashlib
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -63,6 +64,7 @@ class Run:
         self.submission = self.folder / "submission.json"
         self.score = self.folder / "score.json"
         self.control = self.folder / "shuffle-control.json"
+        self.report = self.folder / "report.html"
         self.logs = self.folder / "logs"
         self._trained_on = self.folder / "trained-on.npy"
         self._record = self.folder / "run.json"
@@ -163,6 +165,28 @@ class Run:
         stamps = [file_stamp(path).hex() for path in sorted(self.folder.glob("*.safetensors"))]
         return shaping | {"weights": stamps, "served": bool(settings.captions.server.url)}
 
+    def control_answers(self, change: str) -> Path:
+        return self.folder / f"{change}-answers.jsonl"
+
+    def variation(self, name: str) -> Path:
+        return self.folder / f"variation-{name}-answers.jsonl"
+
+    def check_test(self, puzzles: Sequence[Puzzle]) -> None:
+        if data_fingerprint(([], [], puzzles), {})["test puzzles"] != self.record()["data"].get("test puzzles"):
+            raise InputError(f"{self.folder}: its test puzzles are not these; they have changed since it was run")
+
+    def curves(self) -> dict[str, dict[str, dict[int, float]]]:
+        """What was logged, by model, figure and step. A resumed training replaces the steps that it repeated."""
+        curves: dict[str, dict[str, dict[int, float]]] = {}
+        for path in sorted(self.logs.glob("*/version_*/metrics.csv"), key=lambda path: (len(str(path)), path)):
+            # A killed job may have left half a line.
+            for row in csv.DictReader(read_text(path).rpartition("\n")[0].splitlines()):
+                for name in ("loss", "val_loss", "val_accuracy"):
+                    with suppress(KeyError, TypeError, ValueError):
+                        step, value = int(row["step"]), float(row[name])
+                        curves.setdefault(path.parents[1].name, {}).setdefault(name, {})[step] = value
+        return curves
+
     def weights(self, model: str, best: bool = False) -> Path:
         return self.folder / (f"{model}.best.safetensors" if best else f"{model}.safetensors")
 
@@ -179,7 +203,14 @@ class Run:
     def save_weights(self, model: str, tensors: Mapping[str, "Tensor"], best: bool = False) -> None:
         from safetensors.torch import save
 
-        for stale in (self.predictions, self.submission, self.score, self.control):
+        for stale in (
+            self.predictions,
+            self.submission,
+            self.score,
+            self.control,
+            self.report,
+            *self.folder.glob("*-answers.jsonl"),
+        ):
             stale.unlink(missing_ok=True)  # Results of earlier weights would pass for these weights'.
         write_whole(self.weights(model, best), save({name: t.detach().cpu() for name, t in tensors.items()}))
         if not best:

@@ -15,10 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from smart_solver.evaluation.answers import from_line, write_submission
-from smart_solver.evaluation.guess import guess
+from smart_solver.evaluation.guess import Guesser, guess
 from smart_solver.processes import LEADER_VARIABLE
 from smart_solver.puzzle import Prediction, Puzzle
-from smart_solver.runs import Run
 
 RESERVE_SECONDS = 3.0
 """Kept back from the budget, to stop the worker and write the file a last time."""
@@ -42,14 +41,13 @@ class Submission:
 
 
 def submit_by(
-    deadline: float, run: Run, data: Path, puzzles: Sequence[Puzzle], out: Path, overrides: Sequence[str]
+    deadline: float, orders: dict[str, Any], guesser: Guesser, puzzles: Sequence[Puzzle], out: Path
 ) -> Submission:
-    """`deadline` is by `time.time`."""
-    guesser, deadline = run.guesser(), deadline - RESERVE_SECONDS
+    """`deadline` is by `time.time`. `orders` are the worker's other arguments."""
+    deadline -= RESERVE_SECONDS
     result = Submission({p.id: guess(guesser, p) for p in puzzles}, {p.id: "guess" for p in puzzles})
     write_submission(out, result.predictions.values())
-    orders = {"run": str(run.folder), "data": str(data), "overrides": list(overrides), "deadline": deadline}
-    with closing(_reports(orders, deadline)) as batches:
+    with closing(_reports(orders | {"deadline": deadline}, deadline)) as batches:
         for reports in batches:
             for report in reports:
                 _take(report, result)

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from benchmarks import random_models
 from smart_solver.cli import app
-from smart_solver.data.practice import write_practice
+from smart_solver.data.practice.folder import write_practice
 from smart_solver.data.sources import read_puzzles
 from smart_solver.machine import choose_machine
 from smart_solver.perception.percepts import Percepts
@@ -69,7 +69,7 @@ def models(tmp_path_factory):
 def practice(tmp_path_factory):
     """Twenty puzzles for the key model and twenty for the value model."""
     folder = tmp_path_factory.mktemp("practice")
-    write_practice(folder, instances=20, seed=0)
+    write_practice(folder, instances=20, seed=0, roots=[201, 202])
     return folder
 
 

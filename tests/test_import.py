@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 from smart_solver import pipeline
-from smart_solver.data.sources import read_puzzles, read_split
 from smart_solver.config import DataSettings
+from smart_solver.data.sources import read_puzzles, read_split
 from smart_solver.errors import InputError
 from smart_solver.importing import rows
 from smart_solver.pictures import open_picture
@@ -225,7 +225,12 @@ def test_rows_are_read_as_they_are_needed(tmp_path):
 
 def test_a_set_keeps_its_splits_and_prints_its_licence(cli, extra, tmp_path):
     assert "CC BY-NC-SA" in cli("import", "scienceqa", extra / "scienceqa", "--out", tmp_path / "set").stdout
-    assert json.loads(cli("check", tmp_path / "set", "--json").stdout) == {"puzzles": 22, "train": 4, "val": 2, "test": 16}
+    assert json.loads(cli("check", tmp_path / "set", "--json").stdout) == {
+        "puzzles": 22,
+        "train": 4,
+        "val": 2,
+        "test": 16,
+    }
     assert "left alone" in cli("import", "scienceqa", extra / "scienceqa", "--out", tmp_path / "set", code=2).stderr
     cli("import", "mmstar", extra / "mmstar", "--skip-pictures", "--out", tmp_path / "val-only")
     assert len(read_split(tmp_path / "val-only", None, DataSettings())) == 21

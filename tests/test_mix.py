@@ -21,7 +21,9 @@ TWINS = {"107": "73", "113": "70", "117": "66", "122": "95", "127": "98"}
 def extras(tmp_path, puzzles):
     """Ten puzzles of their own, one with no answer, and a rewording of a practice puzzle."""
     own = [
-        Puzzle(source="", id=str(n), group=str(n), question=f"Is {n} odd?", options=("yes", "7"), answer=n % 2, split=split)
+        Puzzle(
+            source="", id=str(n), group=str(n), question=f"Is {n} odd?", options=("yes", "7"), answer=n % 2, split=split
+        )
         for n, split in enumerate(["train"] * 6 + ["dev"] * 4)
     ]
     twin = replace(own[0], id="twin", question="So, how many centimetres long is the red ribbon?")
@@ -50,7 +52,12 @@ def test_splits_caps_and_weights(tiny, extras, choice, distinct, total):
 
 @pytest.mark.parametrize(
     ("choice", "cause"),
-    [("splits: [test]", "it has train, dev"), ("splits: []", "yields no"), ("weight: 0.01", "yields no"), ("cap: 0", "at least 1")],
+    [
+        ("splits: [test]", "it has train, dev"),
+        ("splits: []", "yields no"),
+        ("weight: 0.01", "yields no"),
+        ("cap: 0", "at least 1"),
+    ],
 )
 def test_an_entry_that_yields_nothing_is_an_error(tiny, extras, choice, cause):
     with pytest.raises(InputError, match=cause):

@@ -14,7 +14,6 @@ from smart_solver import pipeline, submission
 from smart_solver.data.sources import read_puzzles
 from smart_solver.evaluation.guess import fit_guesser, guess
 from smart_solver.puzzle import LETTERS, Puzzle
-from smart_solver.runs import Run
 from smart_solver.stages import passes
 from tests.checks import SCRIPTS, python
 
@@ -77,7 +76,7 @@ def test_each_pass_adds_detail_and_an_unreadable_picture_costs_only_itself(train
     (tmp_path / "test-images" / "0.png").write_text("no picture")
     reports = []
 
-    passes.improve(Run(trained), str(challenge), [f"cache.dir={tmp_path}/cache"], time.time() + 100, reports.append)
+    passes.improve(str(trained), str(challenge), [f"cache.dir={tmp_path}/cache"], time.time() + 100, reports.append)
 
     [fault], found = reports[0]["faults"], [(json.loads(r["prediction"]), r["detail"]) for r in reports[1:]]
     assert re.match("puzzle 0: .*broken", fault)

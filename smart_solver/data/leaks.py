@@ -11,8 +11,8 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, CountVectorizer
 from smart_solver.prefetch import chunks
 from smart_solver.puzzle import Puzzle
 
-THRESHOLD, PADDING, STEM = 0.235, 5, 5
-"""Chosen on SMART-101's training and validation roots, to flag half a percent of MATH-Vision's other items."""
+THRESHOLD, PADDING, STEM = 0.26, 5, 5
+"""docs/extra-data.md says how these were set, and what they find."""
 CELLS_AT_ONCE = 20_000_000
 COMMAND = re.compile(r"\\[a-z]+")
 WORD = re.compile(r"[^\W\d_]+")

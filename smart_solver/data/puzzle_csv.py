@@ -8,7 +8,7 @@ from smart_solver.data.tables import Table, read_table
 from smart_solver.errors import InputError
 from smart_solver.puzzle import LETTERS, Puzzle
 
-OPTIONAL_COLUMNS = ("image", "answer", "skill", "weight", "modality")
+OPTIONAL_COLUMNS = ("image", "answer", "skill", "weight", "modality", "rationale")
 
 
 def read_puzzle_csv(path: Path, root: Root | None = None) -> list[Puzzle]:

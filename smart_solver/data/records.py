@@ -140,6 +140,7 @@ def _to_puzzle(record: Record, source: str, pictures: PictureFolder, root: Root 
         answer=answer,
         answer_text=None if answer is None else options[answer],
         skill=parse_skill(record["skill"]) if record.get("skill") else root.skill if root else None,
+        rationale=record.get("rationale", ""),
         weight=_weight(record["weight"]) if record.get("weight") else 1.0,
     )
 

@@ -51,11 +51,17 @@ def read_puzzles(path: str | Path) -> list[Puzzle]:
 
 
 def read_split(path: str | Path, name: str | None, data: DataSettings, seed: int = 0) -> list[Puzzle]:
+    return select_split(read_puzzles(path), path, name, data, seed)
+
+
+def select_split(
+    puzzles: list[Puzzle], path: str | Path, name: str | None, data: DataSettings, seed: int = 0
+) -> list[Puzzle]:
     """`train`, `val`, `test`, `all`, or an imported set's own name for a split.
 
     With no name: a folder's test split, and all of a single file or of an imported set that has none.
     """
-    puzzles, name = read_puzzles(path), name and name.lower()
+    name = name and name.lower()
     if name == "all" or (name is None and data.scheme in ("puzzle", "all") and Path(path).expanduser().is_file()):
         return puzzles
     if name and name not in Splits._fields:
@@ -65,7 +71,6 @@ def read_split(path: str | Path, name: str | None, data: DataSettings, seed: int
         return chosen
     chosen = getattr(split(puzzles, data, seed), name or "test") or (puzzles if puzzles[0].split and not name else [])
     if not chosen:
-        raise InputError(
-            f"{path}: the {data.scheme} scheme leaves no {name or 'test'} puzzles; see --scheme and --split"
-        )
+        name = name or "test"
+        raise InputError(f"{path}: the {data.scheme} scheme leaves no {name} puzzles; see --scheme and --split")
     return chosen

@@ -25,9 +25,15 @@ class Splits(NamedTuple):
 
 
 def split(puzzles: Iterable[Puzzle], data: DataSettings, seed: int = 0) -> Splits:
-    splits = Splits([], [], [])
-    for root, rows in by_root(puzzles).items():
-        for whole, part in zip(splits, _split_root(root, rows, data, seed), strict=True):
+    roots, splits = by_root(puzzles), Splits([], [], [])
+    if data.roots is not None:
+        if absent := [root for root in data.roots if str(root) not in roots]:
+            raise InputError(f"data.roots: the puzzles have no root {absent[0]}")
+        roots = {root: rows for root, rows in roots.items() if root and int(root) in data.roots}
+    held = _held_out_fold(roots, data.folds, data.fold) if data.folds else None
+    for root, rows in roots.items():
+        parts = _split_root(root, rows, data, seed) if held is None else _fold_root(root, rows, held)
+        for whole, part in zip(splits, parts, strict=True):
             whole += part[: data.per_root]
     return splits
 
@@ -56,6 +62,21 @@ def _split_root(root: str | None, rows: list[Puzzle], data: DataSettings, seed: 
     if root in VAL_ROOTS:
         return Splits([], rows[: TRAIN_ROWS + VAL_ROWS][-VAL_ROWS:], [])
     return Splits(rows[:TRAIN_ROWS], [], [])
+
+
+def _held_out_fold(roots: dict[str | None, list[Puzzle]], folds: int, fold: int) -> set[str]:
+    """Roots are dealt out skill by skill, so that every fold has some of each."""
+    open_roots = [root for root in roots if root and root not in TEST_ROOTS]
+    if len(open_roots) < folds:
+        raise InputError(f"data.folds={folds}: the puzzles have only {len(open_roots)} roots that are no test roots")
+    return set(sorted(open_roots, key=lambda root: (roots[root][0].skill or "", int(root)))[fold::folds])
+
+
+def _fold_root(root: str | None, rows: list[Puzzle], held: set[str]) -> Splits:
+    """The held-out fold stands in for the test split, whose own roots are not used at all."""
+    if root is None or root in TEST_ROOTS:
+        return Splits([], [], [])
+    return Splits([], [], rows[-TEST_ROWS:]) if root in held else Splits(rows[:TRAIN_ROWS], [], [])
 
 
 def _cut(rows: list[Puzzle], percent: int) -> int:

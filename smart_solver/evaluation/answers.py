@@ -77,6 +77,8 @@ def from_line(line: str) -> Prediction:
     for name, kind in (("source", str), ("generated", str), ("probabilities", list), ("trace", dict)):
         if not isinstance(entry.get(name), kind | None):
             raise ValueError(f'"{name}" must be a {kind.__name__}')
+    if not all(type(share) in (int, float) and 0 <= share <= 1.001 for share in entry.get("probabilities") or ()):
+        raise ValueError('"probabilities" must be numbers from 0 to 1')
     return Prediction(
         source=entry.get("source"),
         id=str(entry["id"]),

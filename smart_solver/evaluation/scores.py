@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from smart_solver.errors import InputError
+from smart_solver.evaluation.baselines import baselines
+from smart_solver.evaluation.guess import Guesser
+from smart_solver.evaluation.intervals import Estimate, share
 from smart_solver.evaluation.values import same_value
 from smart_solver.puzzle import Prediction, Puzzle, Skill
 
@@ -13,7 +16,7 @@ Pair = tuple[Puzzle, Prediction | None]
 
 @dataclass(frozen=True)
 class Figures:
-    """`accuracy` is the paper's O_acc."""
+    """`accuracy` is the paper's O_acc. `intervals` holds the 95% interval of each figure that has one."""
 
     puzzles: int
     unanswered: int
@@ -25,12 +28,14 @@ class Figures:
     vl_wosa: float | None
     router_accuracy: float | None
     router_skill_accuracy: float | None
+    intervals: dict[str, tuple[float, float]]
 
 
 @dataclass(frozen=True)
 class Score(Figures):
     by_skill: dict[str, Figures]
     by_root: dict[str, Figures]
+    baselines: dict[str, dict[str, Estimate | None]]
 
 
 @dataclass(frozen=True)
@@ -42,19 +47,28 @@ class Control:
     shuffled_accuracy: float | None
 
 
-def score(puzzles: Sequence[Puzzle], predictions: Iterable[Prediction]) -> Score:
-    """A puzzle with no prediction counts as wrong; a prediction with no puzzle is an error."""
-    if unlabelled := [puzzle.id for puzzle in puzzles if puzzle.answer is None]:
-        raise InputError(f"{len(unlabelled)} puzzles have no answer to score against, such as {unlabelled[0]}")
-    pairs = _pair(puzzles, predictions)
+def score(puzzles: Sequence[Puzzle], predictions: Iterable[Prediction], guesser: Guesser | None = None) -> Score:
+    pairs = pair(puzzles, predictions)
+    skills = _grouped(pairs, lambda puzzle: puzzle.skill and puzzle.skill.value)
     return Score(
         **vars(_figures(pairs)),
-        by_skill=dict(sorted(_grouped(pairs, lambda puzzle: puzzle.skill and puzzle.skill.value).items())),
-        by_root=_grouped(pairs, lambda puzzle: puzzle.root),
+        by_skill={skill: _figures(skills[skill]) for skill in sorted(skills)},
+        by_root={root: _figures(own, within_root=True) for root, own in _grouped(pairs, lambda p: p.root).items()},
+        baselines=baselines(puzzles, guesser or {}),
     )
 
 
-def _pair(puzzles: Sequence[Puzzle], predictions: Iterable[Prediction]) -> list[Pair]:
+def is_right(puzzle: Puzzle, answer: Prediction | None) -> bool:
+    """An open-ended answer must be the same text, but for case and spacing."""
+    if not puzzle.options:
+        return _value_is_right(puzzle, answer)
+    return answer is not None and answer.choice == puzzle.answer
+
+
+def pair(puzzles: Sequence[Puzzle], predictions: Iterable[Prediction]) -> list[Pair]:
+    """A puzzle with no prediction counts as wrong; a prediction with no puzzle is an error."""
+    if unlabelled := [puzzle.id for puzzle in puzzles if puzzle.answer is None and puzzle.answer_text is None]:
+        raise InputError(f"{len(unlabelled)} puzzles have no answer to score against, such as {unlabelled[0]}")
     positions: dict[str, list[int]] = defaultdict(list)
     for position, puzzle in enumerate(puzzles):
         positions[puzzle.id].append(position)
@@ -76,30 +90,35 @@ def _pair(puzzles: Sequence[Puzzle], predictions: Iterable[Prediction]) -> list[
     return [(puzzle, found.get(position)) for position, puzzle in enumerate(puzzles)]
 
 
-def _grouped(pairs: Sequence[Pair], name_of: Callable[[Puzzle], str | None]) -> dict[str, Figures]:
+def _grouped(pairs: Sequence[Pair], name_of: Callable[[Puzzle], str | None]) -> dict[str, list[Pair]]:
     groups = defaultdict(list)
-    for pair in pairs:
-        if name := name_of(pair[0]):
-            groups[name].append(pair)
-    return {name: _figures(group) for name, group in groups.items()}
+    for each in pairs:
+        if name := name_of(each[0]):
+            groups[name].append(each)
+    return groups
 
 
-def _figures(pairs: Sequence[Pair]) -> Figures:
-    marks = [(puzzle, answer is not None and answer.choice == puzzle.answer) for puzzle, answer in pairs]
-    routed = [(p.skill, a.trace) for p, a in pairs if p.skill and a and "routed_skill" in a.trace]
+def _figures(pairs: Sequence[Pair], within_root: bool = False) -> Figures:
+    """One root's figures speak only of that root, so their intervals resample its instances."""
+    rows = [(p.id if within_root else p.group, p, a, is_right(p, a)) for p, a in pairs]
+    routed = [(unit, p.skill, a.trace) for unit, p, a, _ in rows if p.skill and a and "routed_skill" in a.trace]
+    found = {
+        "accuracy": share((unit, 1, right) for unit, _, _, right in rows),
+        "s_acc": share((unit, 1, _value_is_right(p, a)) for unit, p, a, _ in rows),
+        "wosa": share((unit, p.weight, right) for unit, p, _, right in rows),
+        "text_wosa": share((unit, p.weight, right) for unit, p, _, right in rows if p.text_only),
+        "vl_wosa": share((unit, p.weight, right) for unit, p, _, right in rows if not p.text_only),
+        "router_accuracy": share((unit, 1, trace.get("route") == skill.expert) for unit, skill, trace in routed),
+        "router_skill_accuracy": share(
+            (unit, 1, trace["routed_skill"] == skill) for unit, skill, trace in routed if skill != Skill.ORDER
+        ),
+    }
     return Figures(
         puzzles=len(pairs),
-        unanswered=sum(answer is None or answer.choice is None for _, answer in pairs),
+        unanswered=sum(a is None or (a.choice is None if p.options else not a.generated) for p, a in pairs),
         trained_on=sum(bool(answer and answer.trace.get("trained_on")) for _, answer in pairs),
-        accuracy=_percent((1, right) for _, right in marks),
-        s_acc=_percent((1, _value_is_right(*pair)) for pair in pairs),
-        wosa=_percent((puzzle.weight, right) for puzzle, right in marks),
-        text_wosa=_percent((puzzle.weight, right) for puzzle, right in marks if puzzle.text_only),
-        vl_wosa=_percent((puzzle.weight, right) for puzzle, right in marks if not puzzle.text_only),
-        router_accuracy=_percent((1, trace.get("route") == skill.expert) for skill, trace in routed),
-        router_skill_accuracy=_percent(
-            (1, trace["routed_skill"] == skill) for skill, trace in routed if skill != Skill.ORDER
-        ),
+        intervals={name: each.interval for name, each in found.items() if each and each.interval},
+        **{name: each.value if each else None for name, each in found.items()},
     )
 
 
@@ -110,9 +129,3 @@ def _value_is_right(puzzle: Puzzle, answer: Prediction | None) -> bool:
     if answer.generated is not None:
         return same_value(answer.generated, puzzle.answer_text)
     return answer.choice is not None and same_value(puzzle.options[answer.choice], puzzle.answer_text)
-
-
-def _percent(weighted: Iterable[tuple[float, bool]]) -> float | None:
-    marks = list(weighted)
-    total = sum(weight for weight, _ in marks)
-    return 100 * sum(weight for weight, right in marks if right) / total if total else None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from smart_solver.models.parts import Parts
+from smart_solver.puzzle import LETTERS
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,18 @@ class Inputs:
 class Connector(nn.Module):
     """Its tensors are fp32 whatever the backbone's type, because small updates vanish in bf16."""
 
-    def __init__(self, parts: Parts, sam_width: int | None) -> None:
+    def __init__(self, parts: Parts, sam_width: int | None, classifies: bool = False) -> None:
         super().__init__()
         self.query_tokens = copy.deepcopy(parts.query_tokens)
         self.qformer = copy.deepcopy(parts.qformer)
         self.sam_projection = nn.Linear(sam_width, parts.vit.config.hidden_size) if sam_width else None
         self.language_projection = copy.deepcopy(parts.language_projection)
         self.gain = parts.gain
+        if classifies:
+            width = parts.t5.config.d_model
+            self.head = nn.Sequential(
+                nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, len(LETTERS))
+            )
         self.float()
 
     def forward(self, inputs: Inputs) -> Tensor:

@@ -20,10 +20,17 @@ from smart_solver.puzzle import Expert
 
 
 class FusedInstructBlip(nn.Module):
-    def __init__(self, parts: Parts, experts: Sequence[Expert], lora: LoraSettings, sam_width: int | None) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        experts: Sequence[Expert],
+        lora: LoraSettings,
+        sam_width: int | None,
+        classifies: bool = False,
+    ) -> None:
         super().__init__()
         self.vit = parts.vit.requires_grad_(False)
-        self.connectors = nn.ModuleDict({expert: Connector(parts, sam_width) for expert in experts})
+        self.connectors = nn.ModuleDict({expert: Connector(parts, sam_width, classifies) for expert in experts})
         self.t5 = _with_lora(parts.t5, experts, lora)
         self.picture_size = parts.picture_size
         self._image_processor = parts.image_processor
@@ -64,6 +71,16 @@ class FusedInstructBlip(nn.Module):
     def rank(self, encoded: Encoded, answers: Packed) -> Tensor:
         """[batch, most answers]: log-likelihoods."""
         return log_likelihoods(self.logits(encoded, answers), answers)
+
+    def classify(self, encoded: Encoded, options: Sequence[int]) -> Tensor:
+        """[batch, 9]: the MLP's log-probabilities, from T5's first decoder state. `options` counts each puzzle's."""
+        start = encoded.mask.new_full((len(options), 1), self.t5.config.decoder_start_token_id)
+        with self.autocast():
+            reading = {"encoder_hidden_states": encoded.states, "encoder_attention_mask": encoded.mask}
+            state = self.t5.get_decoder()(start, **reading, use_cache=False).last_hidden_state[:, 0]
+        logits: Tensor = self.connectors[self.expert].get_submodule("head")(state.float())
+        absent = torch.arange(logits.shape[1], device=logits.device) >= start.new_tensor(options)[:, None]
+        return logits.masked_fill(absent, -torch.inf).log_softmax(1)
 
     def rank_first_tokens(self, encoded: Encoded, tokens: Sequence[int]) -> Tensor:
         """[batch, tokens]: each token's log-likelihood as the answer's first, from a single decoder position."""

@@ -1,19 +1,24 @@
-"""Shows whether a model reads the picture: its accuracy beside its accuracy with the pictures shuffled."""
+"""Shows whether each model reads the picture: its accuracy beside its accuracy with the pictures shuffled."""
 
-import random
 from collections.abc import Sequence
-from dataclasses import replace
 
+from smart_solver.evaluation.controls import changed
 from smart_solver.evaluation.scores import Control, score
-from smart_solver.puzzle import Expert, Puzzle
+from smart_solver.puzzle import Puzzle
 from smart_solver.solvers.experts import Experts
 from smart_solver.solvers.routed import RoutedSolver
+from smart_solver.solvers.routing import experts_for, share_of
 
 
-def shuffle_control(experts: Experts, name: Expert, puzzles: Sequence[Puzzle]) -> Control:
-    """Captions and SAM tokens belong to the picture, so they move with it."""
-    order = random.Random(experts.settings.seed).sample(list(puzzles), len(puzzles))
-    swapped = [replace(puzzle, picture=order[index - 1].picture) for index, puzzle in enumerate(order)]
-    own = RoutedSolver(experts, name, f"The {name} model, own pictures").solve(puzzles)
-    shuffled = RoutedSolver(experts, name, f"The {name} model, shuffled pictures").solve(swapped)
-    return Control(len(puzzles), score(puzzles, own).accuracy, score(puzzles, shuffled).accuracy)
+def shuffle_control(experts: Experts, puzzles: Sequence[Puzzle]) -> dict[str, Control]:
+    """Each model on its own skills. Captions and SAM tokens belong to the picture, so they move with it."""
+    found = {}
+    for name in experts_for(experts.settings.solver.routing):
+        share = share_of(name, puzzles, experts.settings.solver)
+        if swapped := changed(share, "shuffled", experts.settings.seed):
+            ids = {puzzle.id for puzzle in swapped}
+            share = [puzzle for puzzle in share if puzzle.id in ids]
+            own = RoutedSolver(experts, name, f"The {name} model, own pictures").solve(share)
+            shuffled = RoutedSolver(experts, name, f"The {name} model, shuffled pictures").solve(swapped)
+            found[str(name)] = Control(len(share), score(share, own).accuracy, score(share, shuffled).accuracy)
+    return found

@@ -34,17 +34,18 @@ class ExpertLearner:
         return Batch(examples, pictures, self._experts.sam(examples))
 
     def losses(self, batch: Batch) -> Tensor:
+        if self._experts.classifies:
+            return self.marks(batch)[0]
         targets = [[example.answers[example.puzzle.answer or 0]] for example in batch.examples]
         losses: Tensor = self.model(self._inputs(batch), self._experts.pack(targets))
         return losses
 
     def marks(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        model, examples = self._experts.model, batch.examples
-        answers = self._experts.pack([example.answers for example in examples])
-        scores = model.rank(model.encode(self._inputs(batch)), answers).cpu()
-        right = torch.tensor([example.puzzle.answer for example in examples])
-        lengths = torch.tensor([len(example.answers[example.puzzle.answer or 0]) for example in examples])
-        return -scores.gather(1, right[:, None])[:, 0] / lengths, scores.argmax(1) == right
+        experts, examples = self._experts, batch.examples
+        scores = experts.rank(examples, experts.model.encode(self._inputs(batch)))
+        right = torch.tensor([example.puzzle.answer for example in examples], device=scores.device)
+        lengths = [1 if experts.classifies else len(e.answers[e.puzzle.answer or 0]) for e in examples]
+        return -scores.gather(1, right[:, None])[:, 0] / right.new_tensor(lengths), scores.argmax(1) == right
 
     def _inputs(self, batch: Batch) -> Inputs:
         return self._experts.inputs(batch.examples, self._experts.vit_tokens.finish(batch.pictures), batch.sam)

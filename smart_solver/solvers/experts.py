@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from smart_solver.models.connector import Inputs
 from smart_solver.models.instructblip import FusedInstructBlip
 from smart_solver.models.parts import load_parts
-from smart_solver.models.ranking import Packed, pack
+from smart_solver.models.ranking import Encoded, Packed, pack
 from smart_solver.perception.percepts import Percepts, Sam
 from smart_solver.prompts import Example, Ids, Prompter
 from smart_solver.puzzle import Detail, Expert, Puzzle
@@ -28,7 +28,8 @@ class Experts:
         solver = self.settings.solver
         torch.manual_seed(self.settings.seed)
         parts = load_parts(solver, percepts.machine)
-        self.model = FusedInstructBlip(parts, names, solver.lora, percepts.sam_width).to(self.device)
+        self.classifies = solver.head == "mlp"
+        self.model = FusedInstructBlip(parts, names, solver.lora, percepts.sam_width, self.classifies).to(self.device)
         self.prompter = Prompter(parts.t5_tokenizer, parts.qformer_tokenizer, solver.prompt_tokens)
         self.vit_tokens = VitTokens(self.model, percepts)
 
@@ -51,6 +52,12 @@ class Experts:
         question = self._pad([example.question for example in examples])
         prompt = self._pad([example.prompt for example in examples])
         return Inputs(vit_tokens, sam_tokens, sam_mask, *question, *prompt)
+
+    def rank(self, examples: Sequence[Example], encoded: Encoded) -> Tensor:
+        """[batch, at least the most options]: log-likelihoods."""
+        if self.classifies:
+            return self.model.classify(encoded, [len(example.answers) for example in examples])
+        return self.model.rank(encoded, self.pack([example.answers for example in examples]))
 
     def pack(self, answers: Sequence[Sequence[Ids]]) -> Packed:
         packed = pack(answers)

@@ -1,7 +1,7 @@
 """The paper's solver: the key model names the puzzle's skill, and that skill's model answers."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -57,24 +57,45 @@ class RoutedSolver(Solver):
         self, puzzles: Sequence[Puzzle], vit_tokens: Tensor, detail: Detail
     ) -> Iterator[tuple[int, Prediction]]:
         routes = self._route(puzzles, vit_tokens)
+        if self.routing == "soft":
+            keys = dict(self._ask("key", range(len(puzzles)), puzzles, vit_tokens, routes, detail))
+            for position, value in self._ask("value", range(len(puzzles)), puzzles, vit_tokens, routes, detail):
+                yield position, _blend(keys[position], value)
+            return
         for name in sorted({route["route"] for route in routes}):
             own = [position for position, route in enumerate(routes) if route["route"] == name]
-            examples = self.experts.examples([puzzles[position] for position in own], name, [detail] * len(own))
-            for batch in by_length(examples, self.experts.settings.solver.batch_size):
-                positions = [own[index] for index in batch]
-                chosen, traces = [examples[index] for index in batch], [routes[position] for position in positions]
-                yield from zip(positions, self._answer(name, chosen, vit_tokens[positions], traces), strict=True)
+            yield from self._ask(name, own, puzzles, vit_tokens, routes, detail)
+
+    def _ask(
+        self,
+        name: Expert,
+        own: Sequence[int],
+        puzzles: Sequence[Puzzle],
+        vit_tokens: Tensor,
+        routes: Sequence[Trace],
+        detail: Detail,
+    ) -> Iterator[tuple[int, Prediction]]:
+        """One model's answers to the puzzles at the positions `own`."""
+        examples = self.experts.examples([puzzles[position] for position in own], name, [detail] * len(own))
+        for batch in by_length(examples, self.experts.settings.solver.batch_size):
+            positions = [own[index] for index in batch]
+            chosen, traces = [examples[index] for index in batch], [routes[position] for position in positions]
+            yield from zip(positions, self._answer(name, chosen, vit_tokens[positions], traces), strict=True)
 
     def _route(self, puzzles: Sequence[Puzzle], vit_tokens: Tensor) -> list[Trace]:
         if self.routing == "true-skill":
             return [{"route": puzzle.skill and puzzle.skill.expert} for puzzle in puzzles]
-        if self.routing != "zero-shot":
+        if self.routing in ("key", "value"):
             return [{"route": self.routing} for _ in puzzles]
         scores = self._skill_scores(puzzles, vit_tokens)
         if self.experts.settings.solver.calibrate_router:
             scores -= self._letter_bias
         skills = [list(ROUTER_SKILLS)[index] for index in scores.argmax(1).tolist()]
-        return [{"route": skill.expert, "routed_skill": skill.value} for skill in skills]
+        shares = scores.softmax(1)[:, [skill.expert == "value" for skill in ROUTER_SKILLS]].sum(1).tolist()
+        return [
+            {"route": skill.expert, "routed_skill": skill.value, "value_share": round(share, 3)}
+            for skill, share in zip(skills, shares, strict=True)
+        ]
 
     @cached_property
     def _letter_bias(self) -> Tensor:
@@ -100,13 +121,16 @@ class RoutedSolver(Solver):
         experts, model, solver = self.experts, self.experts.model, self.experts.settings.solver
         model.use(name)
         encoded = model.encode(experts.inputs(examples, vit_tokens, experts.sam(examples)))
-        answers = experts.pack([example.answers for example in examples])
-        logits = model.logits(encoded, answers)
-        scores = log_likelihoods(logits, answers).cpu()
+        values = {}
+        if name == "value" and solver.generate_values:
+            answers = experts.pack([example.answers for example in examples])
+            logits = model.logits(encoded, answers)
+            scores = log_likelihoods(logits, answers).cpu()
+            values = self._values(examples, encoded, is_greedy(logits, answers))
+        else:
+            scores = experts.rank(examples, encoded).cpu()
         if scores.isnan().any():
             raise StageError(f"the {name} model's scores are not numbers; its weights are damaged")
-        generates = name == "value" and solver.generate_values
-        values = self._values(examples, encoded, is_greedy(logits, answers)) if generates else {}
         for row, (example, route) in enumerate(zip(examples, routes, strict=True)):
             yield self._predict(example, scores[row], values.get(row), route | example.caption_trace)
 
@@ -130,6 +154,14 @@ class RoutedSolver(Solver):
         return Prediction(
             source=puzzle.source, id=puzzle.id, choice=choice, probabilities=probabilities, generated=value, trace=trace
         )
+
+
+def _blend(key: Prediction, value: Prediction) -> Prediction:
+    """Both models' probabilities, weighted by the router's."""
+    weight = value.trace["value_share"]
+    shares = [(1 - weight) * k + weight * v for k, v in zip(key.probabilities, value.probabilities, strict=True)]
+    trace = {**key.trace, "route": "value" if weight > 0.5 else "key", "rule": "soft"}
+    return replace(key, choice=shares.index(max(shares)), probabilities=tuple(shares), trace=trace)
 
 
 def _probabilities(example: Example, scores: Tensor) -> tuple[float, ...]:

@@ -38,7 +38,7 @@ def _train_routed(run: Run, percepts: Percepts, splits: Splits) -> None:
         experts = Experts(percepts, experts_for(routing))
     experts.prompter.check(puzzle for puzzles in splits for puzzle in puzzles)
     for name in [name for name in experts_for(routing) if not run.weights(name).exists()]:
-        train, val = share_of(name, splits.train, routing), share_of(name, splits.val, routing)
+        train, val = (share_of(name, part, percepts.settings.solver) for part in (splits.train, splits.val))
         fit(ExpertLearner(experts, name), train, val, run)
 
 

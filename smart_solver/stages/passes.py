@@ -8,7 +8,6 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from smart_solver.config import DataSettings
@@ -21,7 +20,7 @@ from smart_solver.perception.percepts import Percepts, Shelf
 from smart_solver.picture_index import Faults, index_pictures
 from smart_solver.processes import end_with_leader
 from smart_solver.puzzle import Detail, Puzzle
-from smart_solver.runs import Run
+from smart_solver.solvers.needs import open_run
 from smart_solver.solvers.solver import Solver
 from smart_solver.stages.methods import method_of
 
@@ -29,14 +28,14 @@ FIRST_ROUND = 8
 Report = Callable[[dict[str, Any]], None]
 
 
-def improve(run: Run, data: str, overrides: Sequence[str], deadline: float, report: Report) -> None:
+def improve(run: str, data: str, overrides: Sequence[str], deadline: float, report: Report) -> None:
     """`deadline` is by `time.time`."""
-    settings, puzzles = run.settings(overrides), read_split(data, None, DataSettings())
+    (source, settings), puzzles = open_run(run, overrides), read_split(data, None, DataSettings())
     faults: Faults = {}
     keys = index_pictures(puzzles, settings.cache.dir, faults)
     report({"faults": list(faults.values()), "pictureless": sum(puzzle.picture not in keys for puzzle in puzzles)})
     percepts = Percepts(settings, choose_machine(settings), keys, puzzles)
-    solver = method_of(settings).open(run, percepts)
+    solver = method_of(settings).open(source, percepts)
     _answer(solver, puzzles, Detail.PICTURE, report)
     for detail, shelf in ((Detail.SAM, percepts.sam), (Detail.CAPTION, percepts.captions)):
         if shelf:
@@ -79,9 +78,8 @@ def _main() -> None:
     def report(message: dict[str, Any]) -> None:
         print(json.dumps(message), file=channel)
 
-    orders = json.load(sys.stdin)
     try:
-        improve(Run(Path(orders["run"])), orders["data"], orders["overrides"], orders["deadline"], report)
+        improve(**json.load(sys.stdin), report=report)
     except (InputError, StageError, OSError) as error:
         report({"failure": str(error)})
     else:

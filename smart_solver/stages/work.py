@@ -18,7 +18,6 @@ from smart_solver.runs import Run, data_fingerprint
 from smart_solver.solvers.control import shuffle_control
 from smart_solver.solvers.journal import answer_into
 from smart_solver.solvers.routed import RoutedSolver
-from smart_solver.solvers.routing import experts_for, share_of
 from smart_solver.stages.methods import method_of
 
 
@@ -43,9 +42,7 @@ def answer(run: Run, percepts: Percepts, puzzles: Sequence[Puzzle], out: Path | 
 
 def control(run: Run, percepts: Percepts, puzzles: Sequence[Puzzle]) -> None:
     if percepts.machine.ranks.is_lead:
-        routing = percepts.settings.solver.routing
         experts = cast(RoutedSolver, method_of(percepts.settings).open(run, percepts)).experts
-        shares = {name: share_of(name, puzzles, routing) for name in experts_for(routing)}
-        figures = {name: asdict(shuffle_control(experts, name, share)) for name, share in shares.items() if share}
+        figures = {name: asdict(control) for name, control in shuffle_control(experts, puzzles).items()}
         write_whole(run.control, json.dumps(figures, indent=2) + "\n")
     percepts.machine.ranks.wait()

@@ -1,0 +1,1 @@
+"""Seeded practice puzzles for each of the eight skills. Only the picture tells the answer."""

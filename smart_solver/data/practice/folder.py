@@ -1,0 +1,59 @@
+"""Practice puzzles, written in the release's layout."""
+
+import csv
+import io
+import json
+import random
+from collections.abc import Sequence
+from pathlib import Path
+
+from PIL import Image, ImageDraw
+
+from smart_solver.data.practice.families import FAMILIES, SIZE, Drawn
+from smart_solver.data.smart101 import DATA_FOLDER, SKILLS_FILE
+from smart_solver.errors import InputError
+from smart_solver.files import filling_whole, write_whole
+from smart_solver.puzzle import LETTERS
+
+VERSION = 1
+"""Part of the folder's name: raise it when the puzzles change."""
+COLUMNS = ["id", "Question", "image", *LETTERS[:5], "Answer", "Rationale", "Description", "Scene"]
+
+
+def practice_folder(cache_dir: Path, instances: int, seed: int, roots: Sequence[int] | None = None) -> Path:
+    roots = sorted(set(roots or FAMILIES))
+    if unknown := set(roots) - set(FAMILIES):
+        raise InputError(f"data.roots: the practice roots are {min(FAMILIES)} to {max(FAMILIES)}, not {min(unknown)}")
+    folder = cache_dir / "practice" / f"v{VERSION}-{'-'.join(map(str, roots))}-x{instances}-seed-{seed}"
+    if not folder.exists():
+        try:
+            write_practice(folder, instances, seed, roots)
+        except OSError:
+            if not folder.exists():  # Or else another job has just drawn the same.
+                raise
+    return folder
+
+
+def draw_puzzle(root: int, number: int, seed: int) -> tuple[Drawn, Image.Image]:
+    picture = Image.new("RGB", (SIZE, SIZE), "white")
+    return FAMILIES[root][1](ImageDraw.Draw(picture), random.Random(f"{seed}/{root}/{number}")), picture
+
+
+def write_practice(folder: Path, instances: int, seed: int, roots: Sequence[int] = tuple(FAMILIES)) -> None:
+    with filling_whole(folder) as draft:
+        for root in roots:
+            (pictures := draft / DATA_FOLDER / str(root) / "img").mkdir(parents=True)
+            rows = [COLUMNS]
+            for number in range(1, instances + 1):
+                (drawn, picture), name = draw_puzzle(root, number, seed), f"puzzle_{root}_{number}.png"
+                picture.save(pictures / name)
+                worked = [drawn.solution, drawn.description, json.dumps(drawn.scene)]
+                rows.append([str(number), drawn.question, name, *drawn.options, LETTERS[drawn.answer], *worked])
+            _write_csv(pictures.parent / f"puzzle_{root}.csv", rows)
+        _write_csv(draft / SKILLS_FILE, [["puzzle_id", "type"], *([str(root), FAMILIES[root][0]] for root in roots)])
+
+
+def _write_csv(path: Path, rows: list[list[str]]) -> None:
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    write_whole(path, text.getvalue())

@@ -1,0 +1,131 @@
+"""One configuration in several variations, over seeds and folds, in one table."""
+
+import json
+import logging
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from smart_solver.cache import digest
+from smart_solver.config import Devices, Settings
+from smart_solver.errors import InputError
+from smart_solver.evaluation.answers import read_answers
+from smart_solver.evaluation.baselines import baselines
+from smart_solver.evaluation.comparison import Standing, compare
+from smart_solver.evaluation.guess import fit_guesser
+from smart_solver.evaluation.intervals import Estimate
+from smart_solver.files import write_whole
+from smart_solver.pipeline.answering import answer_with
+from smart_solver.pipeline.job import read_job
+from smart_solver.pipeline.running import train
+from smart_solver.presets import flatten, load_settings
+from smart_solver.processes import is_lead
+from smart_solver.puzzle import Prediction, Puzzle
+from smart_solver.runs import PLACEMENT
+from smart_solver.solvers.needs import open_run
+
+log = logging.getLogger(__name__)
+
+ALONE = ("solver.routing=key", "captions.enabled=false", "sam.enabled=false", "data.extra=[]")
+EXTRA_ROW = "IB + extra data"
+PAPER_ROWS = {
+    "IB + MLP classifier": (*ALONE, "solver.head=mlp"),
+    EXTRA_ROW: ALONE[:3],
+    "IB + SAM": (*ALONE, "sam.enabled=true"),
+    "IB + all": ("captions.enabled=true", "sam.enabled=true"),
+    "IB alone (ours)": ALONE,
+    "IB + captions (ours)": (*ALONE, "captions.enabled=true"),
+    "IB + routing (ours)": ALONE[1:],
+}
+ONLY_ANSWERING = tuple(f"solver.{name}" for name in ("routing=", "calibrate_router=", "value_", "checkpoint="))
+"""A variation of these answers with a run that is already trained."""
+
+
+@dataclass(frozen=True)
+class Ablation:
+    puzzles: int
+    roots: int
+    seeds: int
+    folds: int | None
+    rows: list[Standing]
+    baselines: dict[str, dict[str, Estimate | None]]
+
+
+def ablate(
+    config: str | Path,
+    out: str | Path,
+    overrides: Sequence[str] = (),
+    variations: Sequence[str] = (),
+    seeds: int = 3,
+    folds: int | None = None,
+    devices: Devices = "asked",
+) -> Ablation:
+    """With no `variations`, the paper's table. With `folds`, each root that is no test root is scored, and no other."""
+    out, overrides = Path(out).expanduser(), [*overrides, *([f"data.folds={folds}"] if folds else [])]
+    base = load_settings(config, overrides)
+    rows, folds = _rows(base, variations), base.data.folds
+    for training, answering in rows.values():
+        load_settings(config, [*overrides, *training, *answering])  # A mistyped row is refused before any is trained.
+    # Every seed trains on the same practice puzzles, so that their answers can be paired.
+    jobs = [read_job(load_settings(config, [*overrides, f"data.fold={fold}"])) for fold in range(folds or 1)]
+    if not (puzzles := [puzzle for job in jobs for puzzle in job.splits.test]):
+        raise InputError(f"the {base.data.scheme} scheme leaves no test puzzles to compare on")
+    answers: dict[str, list[Sequence[Prediction]]] = {name: [] for name in rows}
+    for seed in range(base.seed, base.seed + seeds):
+        for name, (training, answering) in rows.items():
+            found = []
+            for fold, job in enumerate(jobs):
+                log.info("\n%s, seed %d%s", name, seed, f", fold {fold + 1} of {folds}" if folds else "")
+                own = [*training, f"seed={seed}", f"data.fold={fold}", f"data.path={job.settings.data.path}"]
+                found += _answers(load_settings(config, [*overrides, *own]), answering, job.splits.test, out, devices)
+            answers[name].append(found)
+    guesser = {} if folds else fit_guesser(jobs[0].splits.train)
+    roots = len({puzzle.group for puzzle in puzzles})
+    result = Ablation(len(puzzles), roots, seeds, folds, compare(puzzles, answers), baselines(puzzles, guesser))
+    if is_lead():
+        write_whole(out / "table.json", json.dumps(asdict(result), indent=2) + "\n")
+    return result
+
+
+def _rows(base: Settings, variations: Sequence[str]) -> dict[str, tuple[Sequence[str], Sequence[str]]]:
+    """By name, the overrides to train with and those to answer with."""
+    if not variations:
+        if base.solver.kind != "routed":
+            raise InputError("the paper's table is the routed solver's; name this one's variations with --vary")
+        if not base.data.extra:
+            log.warning("data.extra names no folder, so the row %r is left out, and no other has any.", EXTRA_ROW)
+        return {name: (row, ()) for name, row in PAPER_ROWS.items() if base.data.extra or name != EXTRA_ROW}
+    rows: dict[str, tuple[Sequence[str], Sequence[str]]] = {"as configured": ((), ())}
+    has_both = getattr(base.solver, "routing", None) not in ("key", "value")
+    for variation in variations:
+        try:
+            parts = shlex.split(variation)
+        except ValueError as error:
+            raise InputError(f"--vary {variation}: {error}") from error
+        if fixed := [part for part in parts if part.startswith(("seed=", "data.path=", "data.scheme=", "data.fold"))]:
+            raise InputError(f"--vary {fixed[0]}: every row is scored on the same puzzles and seeds")
+        later = [part for part in parts if has_both and part.startswith(ONLY_ANSWERING)]
+        rows[variation] = ([part for part in parts if part not in later], later)
+    return rows
+
+
+def _answers(
+    settings: Settings, answering: Sequence[str], puzzles: Sequence[Puzzle], out: Path, devices: Devices
+) -> list[Prediction]:
+    """Runs and answers are named by their settings, so that rows, and later calls, share them."""
+    shaping = {name: value for name, value in flatten(settings).items() if not name.startswith(PLACEMENT)}
+    run = train(settings, out / f"run-{_short_hash(shaping)}", None, devices)
+    answers = run.variation(_short_hash(sorted(answering))) if answering else run.predictions
+    if not answers.exists():
+        placing = [
+            f"cache.dir={settings.cache.dir}",
+            f"device={settings.device}",
+            f"devices={settings.devices or 'null'}",
+        ]
+        answer_with(*open_run(run.folder, [*placing, *answering]), puzzles, answers, devices)
+    return read_answers(answers)
+
+
+def _short_hash(value: object) -> str:
+    return digest(json.dumps(value, sort_keys=True).encode()).hex()[:10]

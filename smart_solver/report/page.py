@@ -1,0 +1,39 @@
+"""Fills the report's template."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import jinja2
+
+from smart_solver.evaluation.controls import TITLES, Change, Effect
+from smart_solver.evaluation.scores import Score, pair
+from smart_solver.files import write_whole
+from smart_solver.puzzle import Prediction, Puzzle
+from smart_solver.report.cards import cards
+from smart_solver.report.plots import Curves, draw_all
+
+MARK = "<!doctype html><!-- smart-solver report -->"
+
+
+def write_report(
+    path: Path,
+    title: str,
+    puzzles: Sequence[Puzzle],
+    predictions: Sequence[Prediction],
+    score: Score,
+    curves: Curves,
+    effects: Mapping[Change, Effect],
+) -> None:
+    pairs, chance = pair(puzzles, predictions), score.baselines.get("Chance", {}).get("accuracy")
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("smart_solver.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    page = templates.get_template("page.html").render(
+        title=title,
+        score=score,
+        roots=len({puzzle.root for puzzle in puzzles} - {None}),
+        effects={TITLES[change]: effect for change, effect in effects.items()},
+        plots=draw_all(score.by_skill, score.by_root, chance.value if chance else None, pairs, curves),
+        data=cards(pairs),
+    )
+    write_whole(path, f"{MARK}\n{page}".encode(errors="replace"))
