@@ -68,7 +68,8 @@ class Bench:
     def forget_vit_tokens(self, experts: Experts) -> None:
         for folder in Path(self.settings.cache.dir).expanduser().glob("v*/vit-*"):
             shutil.rmtree(folder)
-        experts.vit_tokens = VitTokens(experts.model, experts.percepts)
+        solver = self.settings.solver
+        experts.vit_tokens = VitTokens(experts.model, solver.instructblip or solver.parts.vit, experts.percepts)
 
     def share(self, flops_each: float, rate: float) -> str:
         return (

@@ -32,9 +32,9 @@ app = typer.Typer(
 
 DATASET = Path("/dataset")
 PATH_HELP = "A SMART-101 folder, a challenge JSON file, a CSV file, or an imported folder."
-Config = Annotated[str, Argument(help="A preset (demo, small, paper) or a YAML file.")]
+Config = Annotated[str, Argument(help="A preset (demo, small, paper, enigma, reasoner and more) or a YAML file.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings, as in data.path=PATH.")]
-RunFolder = Annotated[Path, Argument(help="A trained run's folder.")]
+RunFolder = Annotated[Path, Argument(help="A run's folder, or a preset that needs no training.")]
 NewRun = Annotated[Path | None, Option(help="The run's folder.", show_default="checkpoints/CONFIG")]
 Data = Annotated[Path, Option(help=PATH_HELP)]
 Out = Annotated[Path, Option(help="The file to write.")]
@@ -86,7 +86,7 @@ def caption(
 @app.command()
 @_stage()
 def train(config: Config, overrides: Overrides = None, out: NewRun = None) -> None:
-    """Train the key model and the value model."""
+    """Train the models that the run lacks."""
     command = shlex.join(["smart-solver", "caption", config, *(overrides or ())])
     trained = pipeline.train(load_settings(config, overrides or ()), out or _default_run(config), command, "found")
     display.say(f"Trained {trained.folder}")
@@ -156,14 +156,19 @@ def score(
     data: Data,
     split: Split = None,
     scheme: SchemeOption = "puzzle",
+    text: Annotated[
+        bool, Option("--text", help="Also compare rationales and open answers with the references.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Score predictions or a submission file."""
     result = pipeline.score(answers, data, split, scheme)
+    texts = pipeline.score_texts(answers, data, split, scheme) if text else {}
     if as_json:
-        print(json.dumps(asdict(result), indent=2))
+        print(json.dumps(asdict(result) | {"text": texts}, indent=2))
     else:
         display.show_score(result)
+        display.show_texts(texts)
 
 
 @app.command()

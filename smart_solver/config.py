@@ -58,18 +58,37 @@ class ServerSettings:
 
 
 @dataclass
-class CaptionSettings:
-    enabled: bool = True
-    limit: int | None = bounded(None, 1)
+class ChatSettings:
+    """A vision-language chat model, in this process or on a server."""
+
     model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     quantize: Quantize = "none"
     picture_size: int = bounded(512, 28, 4096)
+    batch_size: int = bounded(64, 1)
+    server: ServerSettings = field(default_factory=ServerSettings)
+
+    @property
+    def section(self) -> str:
+        return "captions" if isinstance(self, CaptionSettings) else "solver"
+
+    @property
+    def window(self) -> int:
+        """How many requests keep it busy."""
+        return 8 * self.server.concurrency if self.server.url else self.batch_size
+
+    @property
+    def memory_advice(self) -> str:
+        return f"lower {self.section}.batch_size from {self.batch_size}, or set {self.section}.quantize=4bit"
+
+
+@dataclass
+class CaptionSettings(ChatSettings):
+    enabled: bool = True
+    limit: int | None = bounded(None, 1)
     pairs_prompt: str = "Write three questions about what is in this picture and where it is, each with its answer."
     caption_prompt: str = "Now describe the picture in detail."
     pairs_tokens: int = bounded(96, 1, 8192)
     caption_tokens: int = bounded(96, 1, 8192)
-    batch_size: int = bounded(64, 1)
-    server: ServerSettings = field(default_factory=ServerSettings)
 
 
 @dataclass
@@ -124,8 +143,63 @@ class RoutedSettings:
 
 
 @dataclass
+class EnigmaSettings:
+    kind: Literal["enigma"] = "enigma"
+    t5: str = "google/flan-t5-small"
+    vision: str | None = "facebook/dinov2-small"
+    picture_size: int = bounded(224, 14, 1344)
+    hops: int = bounded(2, 0, 16)
+    heads: int = bounded(8, 1)
+    contrastive: float = bounded(0.1, 0)
+    temperature: float = bounded(0.1, 1e-3)
+    rationales: bool = True
+    write_rationales: bool = True
+    entailment_model: str = "facebook/bart-large-mnli"
+    rationale_tokens: int = bounded(64, 1, 2048)
+    answer_tokens: int = bounded(32, 1, 1024)
+    prompt_tokens: int = bounded(512, 1, 4096)
+    checkpoint: Literal["last", "best"] = "last"
+    batch_size: int = bounded(16, 1)
+
+    @property
+    def looks(self) -> bool:
+        """Whether anything reads the picture's tokens."""
+        return bool(self.hops or self.contrastive)
+
+
+@dataclass
+class ReasonerSettings(ChatSettings):
+    kind: Literal["reasoner"] = "reasoner"
+    model: str = "HuggingFaceTB/SmolVLM-500M-Instruct"
+    batch_size: int = bounded(16, 1)
+    mode: Literal["reason", "direct"] = "reason"
+    max_tokens: int = bounded(192, 1, 2**17)
+    samples: int = bounded(1, 1, 1000)
+    temperature: float = bounded(0.0, 0, 2)
+    top_p: float = bounded(0.95, 0.01, 1)
+    rotate: bool = True
+    examples: int = bounded(0, 0, 16)
+    token_cap: int | None = bounded(None, 1)
+
+
+@dataclass
+class EnsembleSettings:
+    kind: Literal["ensemble"] = "ensemble"
+    runs: list[str] = field(default_factory=list)
+
+
+SOLVERS = {
+    "routed": RoutedSettings,
+    "enigma": EnigmaSettings,
+    "reasoner": ReasonerSettings,
+    "ensemble": EnsembleSettings,
+}
+
+
+@dataclass
 class TrainSettings:
     epochs: int = bounded(3, 1)
+    patience: int | None = bounded(None, 1)
     batch_size: int = bounded(16, 1)
     global_batch_size: int | None = bounded(None, 1)
     rate: float = bounded(5e-4, 0)
@@ -150,18 +224,30 @@ class Settings:
     cache: CacheSettings = field(default_factory=CacheSettings)
     captions: CaptionSettings = field(default_factory=CaptionSettings)
     sam: SamSettings = field(default_factory=SamSettings)
-    solver: RoutedSettings = field(default_factory=RoutedSettings)
+    solver: Any = field(default_factory=RoutedSettings)
+    """One of SOLVERS, by its `kind`."""
     train: TrainSettings = field(default_factory=TrainSettings)
 
 
 def model_settings(settings: Settings) -> dict[str, tuple[object, str]]:
     """The section and name of each setting that names a pretrained model in use, by the model's role."""
     solver, captions = settings.solver, settings.captions
-    parts = {"vit": (solver.parts, "vit"), "t5": (solver.parts, "t5")}
     found: dict[str, tuple[object, str]] = {}
-    found |= {"instructblip": (solver, "instructblip")} if solver.instructblip else parts
+    if isinstance(solver, RoutedSettings):
+        parts = {"vit": (solver.parts, "vit"), "t5": (solver.parts, "t5")}
+        found |= {"instructblip": (solver, "instructblip")} if solver.instructblip else parts
+    if isinstance(solver, EnigmaSettings):
+        found |= {"t5": (solver, "t5")} | ({"vision": (solver, "vision")} if solver.vision and solver.looks else {})
+    if isinstance(solver, ReasonerSettings) and not solver.server.url:
+        found["reasoner"] = (solver, "model")
     if captions.enabled and not captions.server.url:
         found["captioner"] = (captions, "model")
     if settings.sam.enabled:
         found["sam"] = (settings.sam, "model")
     return found
+
+
+def served_chats(settings: Settings) -> list[str]:
+    """The sections whose chat model answers from a server."""
+    chats = [settings.solver, settings.captions.enabled and settings.captions]
+    return [chat.section for chat in chats if isinstance(chat, ChatSettings) and chat.server.url]

@@ -15,6 +15,7 @@ from smart_solver.evaluation.comparison import Standing
 from smart_solver.evaluation.controls import TITLES, Change, Effect
 from smart_solver.evaluation.intervals import Estimate
 from smart_solver.evaluation.scores import Control, Figures, Score
+from smart_solver.evaluation.texts import TextScores
 from smart_solver.importing.importer import Account
 from smart_solver.importing.items import Verdict
 from smart_solver.pipeline import Ablation, Outcome
@@ -37,7 +38,7 @@ FIGURES = {
     "router_skill_accuracy": "Router's skill",
 }
 PASSES = {
-    "caption": "The models, with everything up to captions",
+    "caption": "The models in full, up to captions and reasoning",
     "sam": "The models, with SAM tokens but no caption",
     "picture": "The models alone",
     "guess": "A guess from the options, by no model",
@@ -56,7 +57,7 @@ def show_problems(problems: Sequence[str], every: bool) -> None:
 
 
 def show_score(score: Score, roots: bool = True) -> None:
-    for title, groups in {"Skill": score.by_skill, "Root": score.by_root if roots else {}}.items():
+    for title, groups in {"Skill": score.by_skill, "Tag": score.by_tag, "Root": score.by_root if roots else {}}.items():
         if groups:
             _show_table(
                 [title, "Puzzles", "O_acc", "S_acc", "WOSA", "Router"], [_row(*item) for item in groups.items()]
@@ -67,8 +68,17 @@ def show_score(score: Score, roots: bool = True) -> None:
     rows = [
         [title, _estimate(_own(score, name))] for name, title in FIGURES.items() if getattr(score, name) is not None
     ]
+    rows += [["Mean of the eight categories", _figure(score.category_mean)]] * (score.category_mean is not None)
     rows += [[f"Baseline: {name}", _estimate(found["accuracy"])] for name, found in score.baselines.items()]
     _show_table(["", "Score (95% interval)"], rows)
+    if any(score.tokens.values()):
+        say("Tokens: {prompt:,} of prompts and {completion:,} of replies.".format(**score.tokens))
+
+
+def show_texts(texts: TextScores) -> None:
+    if texts:
+        rows = [[name, *map(_estimate, found.values())] for name, found in texts.items()]
+        _show_table(["", "BLEU-1", "BLEU-4", "ROUGE-L", "Similarity"], rows)
 
 
 def show_comparison(standings: Sequence[Standing], baselines: Mapping[str, Mapping[str, Estimate | None]]) -> None:
@@ -111,7 +121,9 @@ def show_outcome(outcome: Outcome) -> None:
     if outcome.control:
         _show_control(outcome.control)
     if outcome.score:
-        say(f"Test score with {settings.solver.routing} routing:")
+        say(
+            f"Test score with {settings.solver.routing} routing:" if settings.solver.kind == "routed" else "Test score:"
+        )
         show_score(outcome.score, roots=False)
     else:
         say(f"The {settings.data.scheme} scheme leaves no test puzzles, so there is no score.")
@@ -128,7 +140,7 @@ def show_submission(result: Submission, out: Path) -> None:
         say(f"Answered without its picture: {fault}")
     _show_table(["Answered by", "Puzzles"], [[title, f"{result.counts[name]:,}"] for name, title in PASSES.items()])
     if result.pictureless:
-        say(f"{result.pictureless:,} puzzles have no picture to describe, so the models alone are all that they get.")
+        say(f"{result.pictureless:,} puzzles have no picture, so SAM and captions add nothing to them.")
     if not (result.finished or result.failure):
         say("The time ran out before the last pass ended; --budget gives more.")
     say(f"Wrote {len(result.predictions):,} answers to {out}")
@@ -154,15 +166,21 @@ def show_solution(prediction: Prediction, options: Sequence[str]) -> None:
     trace = prediction.trace
     if "caption" in trace:
         say(f"Caption{' (stopped at the token limit)' if trace['caption_cut'] else ''}: {trace['caption']}\n")
-    reason = f", because the router took the skill for {trace['routed_skill']}" if "routed_skill" in trace else ""
-    say(f"Model: {trace['route']}{reason}")
+    for key in ("rationale", "reasoning"):
+        if trace.get(key):
+            say(f"{key.title()}{' (stopped at the token limit)' if trace[f'{key}_cut'] else ''}: {trace[key]}\n")
+    if "route" in trace:
+        reason = f", because the router took the skill for {trace['routed_skill']}" if "routed_skill" in trace else ""
+        say(f"Model: {trace['route']}{reason}")
     if prediction.generated is not None:
         say(f"Generated value: {prediction.generated}")
+    if prediction.choice is None:
+        say("No answer: the model named none of the options.")
+        return
     shares = zip(LETTERS, options, prediction.probabilities, strict=False)
     _show_table(["Option", "Probability"], [[f"{letter}  {text}", f"{share:.1%}"] for letter, text, share in shares])
-    if prediction.choice is not None:
-        rule = "nearest to the value" if trace["rule"] == "nearest" else "the likeliest"
-        say(f"Answer: {LETTERS[prediction.choice]}  {options[prediction.choice]}  ({rule})")
+    rule = {"nearest": "nearest to the value", "vote": "the most votes"}.get(trace["rule"], "the likeliest")
+    say(f"Answer: {LETTERS[prediction.choice]}  {options[prediction.choice]}  ({rule})")
 
 
 def _show_control(control: Mapping[str, Control]) -> None:

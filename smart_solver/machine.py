@@ -65,13 +65,14 @@ class Machine:
             libc.malloc_trim(0)
 
 
-def choose_machine(settings: Settings, devices: Devices = "one") -> Machine:
+def choose_machine(settings: Settings, devices: Devices | Ranks = "one") -> Machine:
     """By default a GPU if there is one, in bf16 if the card has it; otherwise the CPU in fp32."""
     if settings.device == "cuda" and not torch.cuda.is_available():
         raise InputError("device=cuda: torch finds no GPU on this machine")
     gpu = settings.device != "cpu" and torch.cuda.is_available()
     found = torch.cuda.device_count() if gpu and devices == "found" else 1
-    ranks = ALONE if devices == "one" else join_ranks(gpu, settings.devices or found)
+    joined = devices if isinstance(devices, Ranks) else ALONE
+    ranks = join_ranks(gpu, settings.devices or found) if devices in ("asked", "found") else joined
     native_bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
     bf16 = settings.precision == "bf16" or (settings.precision == "auto" and native_bf16)
     device = torch.device("cuda", ranks.local_rank) if gpu else torch.device("cpu")

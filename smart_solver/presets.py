@@ -13,7 +13,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 
-from smart_solver.config import KEY_VARIABLE, Settings
+from smart_solver.config import KEY_VARIABLE, SOLVERS, ChatSettings, ReasonerSettings, RoutedSettings, Settings
 from smart_solver.errors import InputError
 from smart_solver.files import read_text
 
@@ -27,16 +27,38 @@ PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 def load_settings(config: str | Path, overrides: Sequence[str] = ()) -> Settings:
     """`config` is a preset's name or a YAML file, which may name a `preset` to start from."""
     layers = [*_file_layers(config), *(_override_layer(override) for override in overrides)]
-    merged = OmegaConf.structured(Settings)
     try:
+        kind = _settle_kind([layer for _, layer in layers])
+        merged = OmegaConf.structured(Settings(solver=SOLVERS[kind]()))
         for place, layer in layers:
-            merged = _merge(merged, layer, place)
+            merged = _merge(merged, layer, place, kind)
         settings = cast(Settings, OmegaConf.to_object(merged))
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key}: {_first_line(error)}") from error
     if problems := [*_out_of_range(settings), *_contradictions(settings)]:
         raise InputError(*problems)
     return settings
+
+
+def is_config(name: str | Path) -> bool:
+    return str(name) in {path.stem for path in PRESETS.glob("*.yaml")} or (
+        Path(name).suffix.lower() in (".yaml", ".yml") and Path(name).is_file()
+    )
+
+
+def _settle_kind(layers: Sequence[DictConfig]) -> str:
+    """The last kind of solver that is named. What earlier layers said of another kind is dropped."""
+    kind = "routed"
+    for position, layer in enumerate(layers):
+        if "solver" in layer and not isinstance(layer.solver, DictConfig):
+            raise InputError("solver: is a section; choose one with solver.kind=KIND")
+        if (named := str(layer.get("solver", {}).get("kind", kind))) not in SOLVERS:
+            raise InputError(f"solver.kind={named}: choose from {', '.join(SOLVERS)}")
+        for earlier in layers[:position] if named != kind else ():
+            if len(earlier.get("solver", ())) > 1 or "kind" in earlier.get("solver", ()):  # Not a lone override.
+                earlier.pop("solver")
+        kind = named
+    return kind
 
 
 def to_yaml(settings: Settings) -> str:
@@ -93,18 +115,20 @@ def _override_layer(override: str) -> tuple[str, DictConfig]:
 
 
 def _text_settings() -> set[str]:
-    return {name for name, _, entry in _walk(Settings()) if entry.type in (str, str | None)}
+    every = (found for solver in SOLVERS.values() for found in _walk(Settings(solver=solver())))
+    return {name for name, _, entry in every if entry.type in (str, str | None)}
 
 
-def _merge(settings: DictConfig, layer: DictConfig, place: str) -> DictConfig:
+def _merge(settings: DictConfig, layer: DictConfig, place: str, kind: str) -> DictConfig:
     if str(layer.get("precision")).lower() in ("fp16", "float16", "16", "16-mixed", "half"):
         raise InputError(f"{place}: fp16 is refused because Flan-T5 overflows in it; use bf16 or fp32")
     try:
         return cast(DictConfig, OmegaConf.merge(settings, layer))
     except ConfigKeyError as error:
-        close = difflib.get_close_matches(str(error.full_key), flatten(Settings()), n=1)
+        close = difflib.get_close_matches(str(error.full_key), flatten(Settings(solver=SOLVERS[kind]())), n=1)
+        owner = f" for solver.kind={kind}" if str(error.full_key).startswith("solver.") else ""
         hint = f"; did you mean {close[0]}?" if close else ""
-        raise InputError(f"{place}: there is no setting {error.full_key}{hint}") from error
+        raise InputError(f"{place}: there is no setting {error.full_key}{owner}{hint}") from error
     except (OmegaConfBaseException, TypeError) as error:
         name = getattr(error, "full_key", None)
         raise InputError(f"{place}: {f'{name}: ' if name else ''}{_first_line(error)}") from error
@@ -139,6 +163,22 @@ def _contradictions(settings: Settings) -> Iterator[str]:
         yield f"data.fold={settings.data.fold}: folds are numbered from 0, and data.folds is {settings.data.folds}"
     if settings.data.folds and settings.data.scheme != "puzzle":
         yield "data.folds needs data.scheme=puzzle"
+    if sam.picture_size % 16 or sam.grid > sam.picture_size // 16:
+        yield "sam.picture_size must be a multiple of 16, and at least 16 times sam.grid"
+    for chat in (settings.captions, solver):
+        # The address is saved with the run, so it may hold no password or query. Nor is it echoed.
+        url = chat.server.url if isinstance(chat, ChatSettings) else None
+        if url is not None and not re.fullmatch(r"https?://[^\s@?#]+", url):
+            yield f"{chat.section}.server.url: expected http(s)://HOST:PORT/v1; a key goes in {KEY_VARIABLE}"
+    if isinstance(solver, RoutedSettings):
+        yield from _routed_contradictions(solver)
+    elif settings.shuffle_control:
+        yield "shuffle_control is for the routed solver's two models; use `report --shuffle`"
+    if isinstance(solver, ReasonerSettings) and sam.enabled:
+        yield "a reasoner reads no SAM tokens; set sam.enabled=false, or start from the preset reasoner-small"
+
+
+def _routed_contradictions(solver: RoutedSettings) -> Iterator[str]:
     if solver.head == "mlp" and solver.routing != "key":
         yield "solver.head=mlp needs solver.routing=key"
     if solver.value_rule == "nearest" and not solver.generate_values:
@@ -147,8 +187,3 @@ def _contradictions(settings: Settings) -> Iterator[str]:
         yield "solver.parts.qformer_width must be a multiple of solver.parts.qformer_heads"
     if not solver.lora.targets or any(str(name).rpartition(".")[2] not in T5_LAYERS for name in solver.lora.targets):
         yield f"solver.lora.targets={solver.lora.targets}: name one or more of T5's layers {', '.join(T5_LAYERS)}"
-    # The address is saved with the run, so it may hold no password or query. It is not echoed, for the same reason.
-    if (url := settings.captions.server.url) is not None and not re.fullmatch(r"https?://[^\s@?#]+", url):
-        yield f"captions.server.url: expected http(s)://HOST:PORT/v1; a key goes in the variable {KEY_VARIABLE}"
-    if sam.picture_size % 16 or sam.grid > sam.picture_size // 16:
-        yield "sam.picture_size must be a multiple of 16, and at least 16 times sam.grid"

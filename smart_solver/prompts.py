@@ -1,7 +1,7 @@
 """What the solver says to its models, as tokens."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from smart_solver.errors import InputError
@@ -46,10 +46,7 @@ class Example:
 
     @property
     def caption_trace(self) -> dict[str, Any]:
-        if (caption := self.caption) is None:
-            return {}
-        said = {"pairs": caption.pairs, "caption": caption.text, "caption_cut": caption.cut}
-        return said | {"caption_tokens_dropped": self.caption_tokens_cut}
+        return self.caption.trace | {"caption_tokens_dropped": self.caption_tokens_cut} if self.caption else {}
 
 
 def by_length(examples: Sequence[Example], batch_size: int) -> list[Sequence[int]]:
@@ -75,24 +72,36 @@ class Prompter:
 
     def answering(self, puzzles: Sequence[Puzzle], captions: Sequence[str], expert: Expert) -> list[Example]:
         """Instruction, caption, question, options. To fit `solver.prompt_tokens`, only the caption is cut."""
-        [head] = self._encode([INSTRUCTIONS[expert]])
         options = [self._options(puzzle) for puzzle in puzzles]
-        tails = self._encode([self._ask(puzzle, texts) for puzzle, (texts, _) in zip(puzzles, options, strict=True)])
-        described = self._encode([self._spell(caption) for caption in captions])
-        examples = []
-        for puzzle, question, caption, tail, (_, values) in zip(
-            puzzles, self._questions(puzzles), described, tails, options, strict=True
-        ):
-            kept = caption[: max(0, self._limit - len(head) - len(self._caption_label) - len(tail) - 1)]
-            prompt = head + (self._caption_label + kept if kept else []) + tail + self._end
-            answers = self._letters[: len(values)] if expert == "key" else values
-            examples.append(Example(puzzle, question, prompt, answers, len(caption) - len(kept)))
-        return examples
+        tails = self._encode([f"{self._ask(p, texts)} Answer:" for p, (texts, _) in zip(puzzles, options, strict=True)])
+        answers = [self._letters[: len(values)] if expert == "key" else values for _, values in options]
+        examples = self._framed(INSTRUCTIONS[expert], puzzles, captions, tails, answers)
+        return [replace(e, question=question) for e, question in zip(examples, self._questions(puzzles), strict=True)]
+
+    def explaining(self, puzzles: Sequence[Puzzle], captions: Sequence[str], limit: int) -> list[Example]:
+        """Enigma-COT's first stage. Each example's one answer is the puzzle's rationale, up to `limit` tokens."""
+        tails = self._encode([f"{self._ask(puzzle, self._options(puzzle)[0])} Solution:" for puzzle in puzzles])
+        targets = self._encode([self._spell(puzzle.rationale) for puzzle in puzzles])
+        return self._framed("", puzzles, captions, tails, [[(ids + self._end)[:limit]] for ids in targets])
+
+    def concluding(
+        self, puzzles: Sequence[Puzzle], captions: Sequence[str], rationale_limit: int, answer_limit: int
+    ) -> list[Example]:
+        """Its second stage, which also reads the puzzle's rationale. With no options, the one answer is the text."""
+        solution, answer = self._encode(["Solution:", "Answer:"])
+        tails, answers = [], []
+        for puzzle in puzzles:
+            texts, values = self._options(puzzle)
+            said = [self._ask(puzzle, texts), self._spell(puzzle.rationale), self._spell(puzzle.answer_text or "")]
+            asked, rationale, text = self._encode(said)
+            tails.append(asked + (solution + rationale[:rationale_limit] if rationale_limit else []) + answer)
+            answers.append(values or [(text + self._end)[:answer_limit]])
+        return self._framed("", puzzles, captions, tails, answers)
 
     def routing(self, puzzles: Sequence[Puzzle]) -> list[Example]:
         """The question alone, with the skills as its options."""
         skills = list(ROUTER_SKILLS.values())
-        prompts = self._encode([f"{ROUTER_INSTRUCTION} {self._ask(puzzle, skills)}" for puzzle in puzzles])
+        prompts = self._encode([f"{ROUTER_INSTRUCTION} {self._ask(puzzle, skills)} Answer:" for puzzle in puzzles])
         return [
             Example(puzzle, question, prompt + self._end, self._letters[: len(skills)])
             for puzzle, question, prompt in zip(puzzles, self._questions(puzzles), prompts, strict=True)
@@ -106,14 +115,34 @@ class Prompter:
             return example.puzzle.options[example.answers.index(ids)], cut
         return self._t5.decode(ids, skip_special_tokens=True).strip(), cut
 
+    def read_text(self, generated: Ids) -> tuple[str, bool]:
+        """The text, and whether the token limit cut it."""
+        return self._t5.decode(generated, skip_special_tokens=True).strip(), self._end[0] not in generated
+
+    def _framed(
+        self,
+        instruction: str,
+        puzzles: Sequence[Puzzle],
+        captions: Sequence[str],
+        tails: list[Ids],
+        answers: list[list[Ids]],
+    ) -> list[Example]:
+        [head], examples = self._encode([instruction]), []
+        described = self._encode([self._spell(caption) for caption in captions])
+        for puzzle, caption, tail, own in zip(puzzles, described, tails, answers, strict=True):
+            kept = caption[: max(0, self._limit - len(head) - len(self._caption_label) - len(tail) - 1)]
+            prompt = head + (self._caption_label + kept if kept else []) + tail + self._end
+            examples.append(Example(puzzle, [], prompt, own, len(caption) - len(kept)))
+        return examples
+
     def _ask(self, puzzle: Puzzle, options: Sequence[str]) -> str:
         listed = " ".join(f"({letter}) {option}" for letter, option in zip(LETTERS, options, strict=False))
-        return f"Question: {self._spell(f'{puzzle.context} {puzzle.question}')} Options: {listed} Answer:"
+        return f"Question: {self._spell(f'{puzzle.context} {puzzle.question}')}" + (listed and f" Options: {listed}")
 
     def _options(self, puzzle: Puzzle) -> tuple[list[str], list[Ids]]:
         """The options as T5 reads and writes them. Two that differ never come to the same tokens."""
         texts = [self._spell(option) for option in puzzle.options]
-        encoded = self._encode(texts)
+        encoded = self._encode(texts) if texts else []
         for index, option in enumerate(puzzle.options):
             if (first := puzzle.options.index(option)) < index:
                 texts[index], encoded[index] = texts[first], encoded[first]

@@ -71,6 +71,12 @@ class Puzzle:
         return None if self.split or self.group == self.id else self.group
 
     @property
+    def has_label_options(self) -> bool:
+        """Whether the options are distinct capital letters, which name things in the picture."""
+        letters = {option for option in self.options if re.fullmatch("[A-Z]", option)}
+        return len(letters) == len(self.options) > 0
+
+    @property
     def can_rotate(self) -> bool:
         """Whether another order of the options leaves it the same puzzle: none is a label, or refers to the others."""
         if len(set(self.options)) < max(2, len(self.options)) or LETTERED.search(self.question):

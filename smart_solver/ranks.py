@@ -55,6 +55,11 @@ class Ranks:
             raise StageError(f"rank {self.rank} lost the job's other processes; run the command again") from error
         return items
 
+    def unshare(self, own: Sequence[Item]) -> list[Item]:
+        """From each rank's results for its `share`, all of them in the items' order."""
+        shares = self.gather(own)
+        return [shares[at % self.size][at // self.size] for at in range(sum(map(len, shares)))]
+
     def wait(self) -> None:
         self.gather(None)
 

@@ -15,7 +15,8 @@ import numpy as np
 from safetensors import SafetensorError
 
 from smart_solver.cache import digest
-from smart_solver.config import Settings, model_settings
+from smart_solver.config import Settings, model_settings, served_chats
+from smart_solver.data.folder import read_folder, write_folder
 from smart_solver.errors import InputError
 from smart_solver.evaluation.guess import Guesser
 from smart_solver.files import read_text, remove_drafts, require_writable, write_whole, writing_whole
@@ -35,6 +36,8 @@ PLACEMENT = (
     "captions.server.",
     "sam.batch_size",
     "solver.batch_size",
+    "solver.server.",
+    "solver.token_cap",
     "train.batch_size",
     "train.gradient_checkpointing",
     "train.save_seconds",
@@ -51,6 +54,8 @@ ANSWERING = (
     "solver.value_",
     "solver.generate_values",
     "solver.prompt_tokens",
+    "solver.rationale_tokens",
+    "solver.answer_tokens",
 )
 """Settings that may also change when a trained run answers."""
 BUNDLED = "./models/"
@@ -67,6 +72,7 @@ class Run:
         self.report = self.folder / "report.html"
         self.logs = self.folder / "logs"
         self._trained_on = self.folder / "trained-on.npy"
+        self._examples = self.folder / "examples"
         self._record = self.folder / "run.json"
         self._settings = self.folder / "settings.yaml"
 
@@ -76,7 +82,15 @@ class Run:
 
     @property
     def _holds_weights(self) -> bool:
-        return any(path.suffix in (".safetensors", ".ckpt") for path in self.folder.glob("*"))
+        return any(path.suffix in (".safetensors", ".ckpt") or path == self._examples for path in self.folder.glob("*"))
+
+    @property
+    def has_examples(self) -> bool:
+        return self._examples.exists()
+
+    @property
+    def _is_exported(self) -> bool:
+        return (self.folder / BUNDLED).is_dir()
 
     def check_free(self) -> None:
         """Refuses a folder that holds something other than a run."""
@@ -90,8 +104,8 @@ class Run:
             return
         saved, before = self.settings(), self.record()["data"]
         differences = _differences(saved, settings, (*PLACEMENT, "data.path", "data.extra", "shuffle_control"))
-        if bool(saved.captions.server.url) != bool(settings.captions.server.url):
-            differences.append("one takes its captions from a server, and the other does not")
+        if served_chats(saved) != served_chats(settings):
+            differences.append("one takes its replies from a server, and the other does not")
         differences += [f"the {part} differ" for part in data if before.get(part) != data[part]]
         if differences:
             raise InputError(f"{self.folder} holds another run; choose a new folder with --out", *differences)
@@ -131,12 +145,24 @@ class Run:
     def settings(self, overrides: Sequence[str] = ()) -> Settings:
         self.record()
         settings = load_settings(self._settings, ["devices=null", *overrides])
-        if fixed := _differences(load_settings(self._settings), settings, PLACEMENT + ANSWERING):
+        free: tuple[str, ...] = PLACEMENT + ANSWERING
+        if settings.solver.kind == "reasoner":  # Nothing was trained, but its examples were chosen.
+            free += (
+                "data.crop",
+                "seed",
+                *(f"solver.{name}" for name in vars(settings.solver) if name not in ("kind", "examples")),
+            )
+        if fixed := _differences(load_settings(self._settings), settings, free):
             raise InputError(f"{self.folder}: these settings were fixed when it was trained", *fixed)
         for section, name in model_settings(settings).values():
-            if (model := getattr(section, name)).startswith(BUNDLED):
-                setattr(section, name, str(self.folder.resolve() / model))
+            setattr(section, name, self._unbundled(getattr(section, name)))
+        if settings.solver.kind == "ensemble":
+            settings.solver.runs = list(map(self._unbundled, settings.solver.runs))
         return settings
+
+    def _unbundled(self, name: str) -> str:
+        is_bundled = name.startswith(BUNDLED) and (self.folder / name).exists()
+        return str(self.folder.resolve() / name) if is_bundled else name
 
     def guesser(self) -> Guesser:
         return dict(self.record().get("guesser", {}))
@@ -156,14 +182,27 @@ class Run:
                 predictions[position] = replace(prediction, trace={**prediction.trace, "trained_on": True})
 
     def copy_record(self, target: "Run") -> None:
-        for path in filter(Path.exists, (self._record, self._trained_on)):
-            shutil.copyfile(path, target.folder / path.name)
+        write_whole(target._record, json.dumps(self.record(), indent=2) + "\n")
+        if self._trained_on.exists():
+            shutil.copyfile(self._trained_on, target._trained_on)
+        if self._examples.exists():
+            shutil.copytree(self._examples, target._examples)
+
+    def save_examples(self, puzzles: Sequence[Puzzle]) -> None:
+        if not self._examples.exists():
+            write_folder(self._examples, "examples", puzzles)
+
+    def examples(self) -> list[Puzzle]:
+        return read_folder(self._examples)
+
+    def save_rationales(self, records: Iterable[Mapping[str, Any]]) -> None:
+        write_whole(self.folder / "model-written-rationales.jsonl", "".join(json.dumps(r) + "\n" for r in records))
 
     def identity(self, settings: Settings) -> dict[str, Any]:
         """Changes whenever the run's answers could."""
         shaping = {name: value for name, value in flatten(settings).items() if not name.startswith(PLACEMENT)}
         stamps = [file_stamp(path).hex() for path in sorted(self.folder.glob("*.safetensors"))]
-        return shaping | {"weights": stamps, "served": bool(settings.captions.server.url)}
+        return shaping | {"weights": stamps, "served": served_chats(settings)}
 
     def control_answers(self, change: str) -> Path:
         return self.folder / f"{change}-answers.jsonl"
@@ -190,14 +229,18 @@ class Run:
     def weights(self, model: str, best: bool = False) -> Path:
         return self.folder / (f"{model}.best.safetensors" if best else f"{model}.safetensors")
 
+    def chosen_weights(self, model: str, best: bool) -> Path:
+        """A model that had nothing to be validated on has only its last."""
+        return self.weights(model, best and self.weights(model, best).exists())
+
     def checkpoint(self, model: str) -> Path:
         return self.folder / f"{model}.ckpt"
 
     def require_weights(self, models: Iterable[str], best: bool) -> None:
         for model in models:
-            if not self.weights(model).is_file() and not (best and self.weights(model, best).is_file()):
+            if not self.weights(model).is_file() and not (self.weights(model, True).is_file() and self._is_exported):
                 raise InputError(f"{self.folder}: it has no trained {model} model; `smart-solver train` makes one")
-            if not self.weights(model, best).is_file():
+            if best and not self.weights(model, best).is_file():
                 raise InputError(f"solver.checkpoint=best: {self.folder} has no {model} model chosen by validation")
 
     def save_weights(self, model: str, tensors: Mapping[str, "Tensor"], best: bool = False) -> None:
@@ -220,9 +263,23 @@ class Run:
         from safetensors.torch import load_file
 
         try:
-            return load_file(self.weights(model, best))
+            return load_file(path := self.chosen_weights(model, best))
         except SafetensorError as error:
-            raise InputError(f"{self.weights(model, best)}: damaged ({error}); delete it and train again") from error
+            raise InputError(f"{path}: damaged ({error}); delete it and train again") from error
+
+
+class UntrainedRun(Run):
+    """A preset or a YAML file that needs no training, where a run is expected."""
+
+    def __init__(self, config: str | Path) -> None:
+        super().__init__(config)
+        self._config = str(config)
+
+    def record(self) -> dict[str, Any]:
+        return {"format": FORMAT, "data": {}}
+
+    def settings(self, overrides: Sequence[str] = ()) -> Settings:
+        return load_settings(self._config, overrides)
 
 
 def facts_of(puzzle: Puzzle, keys: PictureKeys) -> list[Any]:

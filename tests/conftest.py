@@ -21,6 +21,7 @@ from smart_solver.perception.percepts import Percepts
 from smart_solver.picture_index import index_pictures
 from smart_solver.presets import load_settings
 from smart_solver.solvers.experts import Experts
+from tests.mock_server import mock  # noqa: F401
 
 hypothesis_settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")

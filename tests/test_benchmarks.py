@@ -38,7 +38,7 @@ def test_a_stage_runs(bench, capsys, stage, expected):
 
 def test_the_challenge_runs(bench, capsys):
     paper_size.challenge(bench, count=3)
-    assert re.search(r"up to captions +3", capsys.readouterr().out)
+    assert re.search(r"and reasoning +3", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

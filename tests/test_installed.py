@@ -65,5 +65,5 @@ def test_the_dockerfiles_steps_in_a_fresh_environment(cli, trained, challenge, t
             places = ["--data", str(challenge), "--out", str(tmp_path / "submission.json")]
             printed = subprocess.check_output([*json.loads(rest), *places], cwd=image, env=environment, text=True)
 
-    assert re.search(r"up to captions +2", printed)
+    assert re.search(r"and reasoning +2", printed)
     assert len(json.loads((tmp_path / "submission.json").read_text())["VLAR"]) == 3

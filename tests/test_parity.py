@@ -8,7 +8,6 @@ import transformers
 from PIL import Image
 
 from smart_solver.models.connector import Inputs
-from smart_solver.models.ranking import pack
 from smart_solver.perception.pixels import load_pixels
 from smart_solver.perception.sam import SamEncoder
 from smart_solver.pictures import prepare_picture
@@ -93,7 +92,7 @@ def test_packed_options_score_as_separate_passes(build_experts, stock, stock_inp
     tokens = stock.vision_model(stock_inputs.pixel_values).last_hidden_state
     inputs = Inputs(tokens, None, None, *question, stock_inputs.input_ids[:, 4:], stock_inputs.attention_mask[:, 4:])
 
-    scores = experts.model.rank(experts.model.encode(inputs), pack(answers))
+    scores = experts.model.rank(experts.model.encode(inputs), experts.pack(answers))
 
     for row, options in enumerate(answers):
         alone = {name: value[row : row + 1] for name, value in stock_inputs.items()}
@@ -101,7 +100,7 @@ def test_packed_options_score_as_separate_passes(build_experts, stock, stock_inp
         assert scores[row, : len(options)].tolist() == pytest.approx(expected, abs=2e-5)
     assert scores[1, 2] == -torch.inf
     encoded = experts.model.encode(inputs)
-    firsts = experts.model.rank(encoded, pack([[[7], [30]]] * 2))
+    firsts = experts.model.rank(encoded, experts.pack([[[7], [30]]] * 2))
     torch.testing.assert_close(experts.model.rank_first_tokens(encoded, [7, 30]), firsts)
 
 

@@ -1,55 +1,24 @@
 """Captions from a server: a real `transformers serve` for the good case, and a mock for the failures."""
 
-import json
 import os
 import socket
 import subprocess
 import sys
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from dataclasses import replace
 
 import pytest
+from PIL import Image
 
+from smart_solver import pipeline
 from smart_solver.chat.local import LocalChat
 from smart_solver.config import KEY_VARIABLE, Settings
 from smart_solver.errors import StageError
 from smart_solver.machine import choose_machine
+from tests.mock_server import KEY, completion
 
 pytest.importorskip("openai")
-
-KEY = "sk-a-secret-of-the-test"
-
-
-def completion(text, reason="stop"):
-    return 200, {"choices": [{"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": reason}]}
-
-
-@pytest.fixture
-def mock(monkeypatch):
-    monkeypatch.setenv(KEY_VARIABLE, KEY)
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            server.requests.append((self.headers, request))
-            status, body = server.reply(request)
-            self.send_response(status)
-            self.send_header("Content-Type", "text/html" if isinstance(body, str) else "application/json")
-            self.send_header("Retry-After-Ms", "1")
-            self.end_headers()
-            self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.reply = [], lambda _: completion("A shape.")
-        server.handle_error = lambda *_: None  # A client that timed out has hung up.
-        server.setting = f"captions.server.url=http://127.0.0.1:{server.server_port}/v1"
-        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def captions_of(percepts, puzzles):
@@ -181,3 +150,22 @@ def test_transformers_serve_says_what_the_model_says_in_process(served_smolvlm, 
 
     assert [(caption.pairs, caption.pairs_cut) for caption in served] == [(c.pairs, c.pairs_cut) for c in local]
     assert all(caption.text for caption in served)
+
+
+@pytest.mark.hub
+def test_a_reasoner_on_transformers_serve(served_smolvlm, puzzles, tmp_path):
+    folder, url = served_smolvlm
+    settings = [f"solver.model={folder}", url.replace("captions.", "solver."), f"cache.dir={tmp_path}/cache"]
+    Image.new("RGB", (64, 64), "red").save(tmp_path / "red.png")
+    seen = replace(
+        puzzles[0], question="What colour is this picture?", options=("blue", "red"), picture=tmp_path / "red.png"
+    )
+    sampled = ["solver.mode=direct", "solver.max_tokens=12"]
+
+    [direct] = pipeline.answer("reasoner-small", [seen], [*settings, *sampled])
+    [voted] = pipeline.answer(
+        "reasoner-small", [replace(seen, picture=None)], [*settings, "solver.max_tokens=8", "solver.temperature=0.7"]
+    )
+
+    assert direct.choice == 1 and direct.trace["prompt_tokens"] > 64 + 20
+    assert voted.trace["completion_tokens"] > 0

@@ -1,9 +1,10 @@
-"""Greedy decoding of a whole conversation on one attention cache.
+"""Decoding of a whole conversation on one attention cache.
 
 Every row of a batch gains one token a step. A row whose reply ends is fed the next question, token by token, while the
 others are still writing. So the picture is encoded once, no row waits for another, and the cache has no holes to mask.
 """
 
+import random
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -17,14 +18,24 @@ DROP_SHARE = 8
 
 
 class Row:
-    """One conversation. `bridges` holds the tokens between each reply and the next, `limits` each reply's most."""
+    """One conversation. `limits` holds each reply's most tokens, and `bridge` gives those between it and the next."""
 
-    def __init__(self, bridges: Sequence[Sequence[int]], limits: Sequence[int], stops: Collection[int]) -> None:
-        self._bridges, self._limits, self._stops = bridges, limits, stops
+    def __init__(
+        self,
+        bridge: Callable[[int, list[int]], Sequence[int]],
+        limits: Sequence[int],
+        stops: Collection[int],
+        seed: int = 0,
+    ) -> None:
+        self._bridge, self._limits, self._stops = bridge, limits, stops
         self._forced: deque[int] = deque()
         self._writing: list[int] = []
+        self.dice = random.Random(seed)
+        """Its own, so that what it samples does not depend on its batch."""
         self.replies: list[tuple[list[int], bool]] = []
         """The tokens of each finished reply, and whether the limit cut it."""
+        self.last_logits: Tensor | None = None
+        """[vocabulary]: the model's own, for the last token of all."""
 
     @property
     def done(self) -> bool:
@@ -48,7 +59,7 @@ class Row:
         self.replies.append((self._writing, cut))
         self._writing = []
         if not self.done:
-            self._forced.extend(self._bridges[len(self.replies) - 1])
+            self._forced.extend(self._bridge(len(self.replies) - 1, self.replies[-1][0]))
 
 
 def decode_rows(
@@ -70,8 +81,12 @@ def decode_rows(
         # Logits processors may keep something for each row, so they go on seeing the dropped rows, as zeros.
         logits = outputs.logits[:, -1].float()
         logits = logits.new_zeros(len(rows), logits.shape[1]).index_copy_(0, running, logits)
-        best = logits_processor(input_ids, logits).argmax(-1).tolist()
+        scores = logits_processor(input_ids, logits.clone())
+        best = (_sample(scores, rows) if generation_config.do_sample else scores.argmax(-1)).tolist()
         tokens = [row.advance(token) for row, token in zip(rows, best, strict=True)]
+        for index, row in enumerate(rows):
+            if row.done and row.last_logits is None:
+                row.last_logits = logits[index].clone()
         input_ids = torch.cat([input_ids, input_ids.new_tensor(tokens)[:, None]], dim=1)
         live = [place for place, index in enumerate(running.tolist()) if not rows[index].done]
         if not live:
@@ -80,6 +95,12 @@ def decode_rows(
             kept = running.new_tensor(live)
             running, state = running[kept], {name: _keep_rows(name, value, kept) for name, value in state.items()}
         inputs = model.prepare_inputs_for_generation(input_ids[running], next_sequence_length=1, **state)
+
+
+def _sample(scores: Tensor, rows: Sequence[Row]) -> Tensor:
+    """[batch], from scores [batch, vocabulary]."""
+    sums = scores.softmax(-1).cumsum(-1)
+    return torch.searchsorted(sums, (1 - sums.new_tensor([[row.dice.random()] for row in rows])) * sums[:, -1:])[:, 0]
 
 
 def _without_padding(input_ids: Tensor, mask: Tensor | None) -> Tensor:

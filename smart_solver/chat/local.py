@@ -1,21 +1,24 @@
 """A chat model of transformers', run in this process."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import groupby, islice
 from typing import Any
 
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor, BatchFeature
 
 from smart_solver import hub
-from smart_solver.chat.conversation import LazyPicture, Reply, Turn, as_text, message
+from smart_solver.chat.conversation import LazyPicture, Reply, Request, Turn, as_text, message
 from smart_solver.chat.decoding import Row, decode_rows
 from smart_solver.config import Quantize
-from smart_solver.errors import InputError
+from smart_solver.errors import InputError, StageError
 from smart_solver.machine import Machine
 from smart_solver.prefetch import ahead, chunks
 
+CUE_TOKENS = 32
 REPLY_MARK = "<the-reply>"
 """Stands for a reply while the template is rendered. `as_text` keeps it out of any prompt."""
 
@@ -37,21 +40,79 @@ class LocalChat:
     def converse(self, pictures: Sequence[LazyPicture], turns: Sequence[Turn]) -> Iterator[list[Reply]]:
         opening, bridges = self.script(turns)
         limits = [turn.max_tokens for turn in turns]
-        for inputs in ahead(partial(self._encode, opening), chunks(pictures, self._batch_size), threads=1):
-            rows = [Row(bridges, limits, self.stops) for _ in inputs["input_ids"]]
-            with torch.inference_mode(), self._machine.reusing_memory():
-                self.model.generate(
-                    **inputs.to(self.model.device, self.model.dtype),
-                    custom_generate=decode_rows,
-                    rows=rows,
-                    do_sample=False,
-                    num_beams=1,
-                    use_cache=True,
-                    cache_implementation="dynamic",
-                    max_new_tokens=sum(limits) + sum(map(len, bridges)),
-                )
+        batches = ([(opening, [picture]) for picture in batch] for batch in chunks(pictures, self._batch_size))
+        for inputs in ahead(self._encode, batches, threads=1):
+            rows = [Row(lambda turn, _: bridges[turn], limits, self.stops) for _ in inputs["input_ids"]]
+            self._decode(inputs, rows, sum(limits) + sum(map(len, bridges)), do_sample=False)
             for row in rows:
                 yield [Reply(self.processor.decode(tokens).strip(), cut, tuple(tokens)) for tokens, cut in row.replies]
+
+    def ask(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Reply]]:
+        waiting = iter(requests)
+        while batch := list(islice(waiting, self._batch_size)):
+            for _, alike in groupby(batch, key=lambda request: request.kind):
+                yield from self._answer(list(alike))
+
+    def _answer(self, requests: Sequence[Request]) -> Iterator[tuple[Request, Reply]]:
+        """The labels are read on the reply's own attention cache, so the pictures are encoded once."""
+        openings, first = list(map(self._opening, requests)), requests[0]
+        inputs = self._encode(
+            [(text, [m.picture for m in r.messages if m.picture]) for text, r in zip(openings, requests, strict=True)]
+        )
+        rows = [
+            Row(
+                partial(self._cue_after, text),
+                [r.max_tokens] * bool(r.max_tokens) + [1] * bool(r.labels),
+                self.stops,
+                r.seed,
+            )
+            for text, r in zip(openings, requests, strict=True)
+        ]
+        sampling = {"temperature": first.temperature, "top_p": first.top_p, "top_k": 0} if first.temperature else {}
+        self._decode(
+            inputs, rows, max(r.max_tokens for r in requests) + CUE_TOKENS, do_sample=bool(sampling), **sampling
+        )
+        for request, row, length in zip(requests, rows, inputs["attention_mask"].sum(1).tolist(), strict=True):
+            tokens, cut = row.replies[0] if request.max_tokens else ([], False)
+            reply = Reply(
+                self.processor.decode(tokens).strip(), cut, tuple(tokens), shares=self._shares(row, request.labels)
+            )
+            yield request, replace(reply, prompt_tokens=length, completion_tokens=len(tokens))
+
+    def _opening(self, request: Request) -> str:
+        said = [
+            message(m.role, self._as_text(m.text), *[{"type": "image"}] * bool(m.picture)) for m in request.messages
+        ]
+        opening = self._render(said)
+        return opening if request.max_tokens else opening + _cue(opening, " " * (not opening[-1].isspace()))
+
+    def _cue_after(self, opening: str, _: int, reply: list[int]) -> list[int]:
+        cue = _cue(opening + self.processor.decode(reply), "\n")
+        return list(self.processor.tokenizer.encode(cue, add_special_tokens=False))
+
+    def _shares(self, row: Row, labels: Sequence[str]) -> list[float]:
+        """Of the labels' probability as the next token, with or without a space before it."""
+        if row.last_logits is None or not labels:
+            return []
+        encode = partial(self.processor.tokenizer.encode, add_special_tokens=False)
+        spellings = [list({encode(label)[-1], encode(f" {label}")[-1]}) for label in labels]
+        shares = torch.stack([row.last_logits[tokens].logsumexp(0) for tokens in spellings]).double().softmax(0)
+        if shares.isnan().any():
+            raise StageError("the chat model's scores are not numbers; try precision=fp32")
+        return list(shares.tolist())
+
+    def _decode(self, inputs: BatchFeature, rows: Sequence[Row], most: int, **sampling: Any) -> None:
+        with torch.inference_mode(), self._machine.reusing_memory():
+            self.model.generate(
+                **inputs.to(self.model.device, self.model.dtype),
+                custom_generate=decode_rows,
+                rows=rows,
+                num_beams=1,
+                use_cache=True,
+                cache_implementation="dynamic",
+                max_new_tokens=most,
+                **sampling,
+            )
 
     @property
     def stops(self) -> set[int]:
@@ -61,8 +122,7 @@ class LocalChat:
     def script(self, turns: Sequence[Turn]) -> tuple[str, list[list[int]]]:
         """The text before the first reply, and the tokens that the template puts between each reply and the next."""
         tokenizer = self.processor.tokenizer
-        controls = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        first, *later = (as_text(turn.prompt, controls) for turn in turns)
+        first, *later = (self._as_text(turn.prompt) for turn in turns)
         messages = [message("user", first, {"type": "image"})]
         opening = self._render(messages)
         for prompt in later:
@@ -73,16 +133,26 @@ class LocalChat:
     def _render(self, messages: list[dict[str, Any]]) -> str:
         return str(self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
 
-    def _encode(self, opening: str, batch: Sequence[LazyPicture]) -> BatchFeature:
-        start = self.processor.tokenizer.bos_token
+    def _as_text(self, text: str) -> str:
+        added = self.processor.tokenizer.added_tokens_decoder.values()
+        return as_text(text, [token.content for token in added if token.special])
+
+    def _encode(self, batch: Sequence[tuple[str, Sequence[LazyPicture]]]) -> BatchFeature:
+        start, opened = self.processor.tokenizer.bos_token, ahead(operator.call, (p for _, own in batch for p in own))
+        pictures = [list(islice(opened, len(own))) for _, own in batch]
         inputs: BatchFeature = self.processor(
-            text=[opening] * len(batch),
-            images=[[picture] for picture in ahead(operator.call, batch)],
-            add_special_tokens=not (start and opening.startswith(start)),
+            text=[text for text, _ in batch],
+            images=pictures if any(pictures) else None,
+            add_special_tokens=not (start and batch[0][0].startswith(start)),
             padding=True,
             return_tensors="pt",
         )
         return inputs
+
+
+def _cue(so_far: str, gap: str) -> str:
+    """What makes a label the next token. A model that is still thinking is first brought to a stop."""
+    return "\n</think>\n\nAnswer:" if so_far.rfind("<think>") > so_far.rfind("</think>") else f"{gap}Answer:"
 
 
 def _use_one_tile(image_processor: Any) -> None:

@@ -1,13 +1,15 @@
 """A puzzle folder: `puzzles.jsonl`, its pictures, and `import.json`, which says where they came from."""
 
 import json
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from smart_solver.data.records import PictureFolder, check_text
 from smart_solver.errors import InputError
-from smart_solver.files import read_text
+from smart_solver.files import filling_whole, read_text, write_whole
 from smart_solver.puzzle import Puzzle
 
 FORMAT = 1
@@ -25,6 +27,20 @@ def is_puzzle_folder(path: Path) -> bool:
 def to_line(puzzle: Puzzle) -> str:
     entry = {name: getattr(puzzle, name) for name in REQUIRED | OPTIONAL}
     return json.dumps(entry | {"picture": puzzle.picture and puzzle.picture.name}) + "\n"
+
+
+def write_folder(folder: Path, source: str, puzzles: Sequence[Puzzle]) -> None:
+    """With copies of their pictures. Each keeps its id, after its number."""
+    with filling_whole(folder) as draft:
+        (draft / PICTURES).mkdir()
+        lines = []
+        for number, puzzle in enumerate(puzzles):
+            copy = puzzle.picture and shutil.copyfile(
+                puzzle.picture, draft / PICTURES / f"{number}{puzzle.picture.suffix}"
+            )
+            lines.append(to_line(replace(puzzle, id=f"{number}: {puzzle.id}", picture=copy, split="train")))
+        write_whole(draft / PUZZLES, "".join(lines))
+        write_whole(draft / ABOUT, json.dumps({"format": FORMAT, "source": source}))
 
 
 def read_folder(folder: Path) -> list[Puzzle]:
@@ -77,4 +93,5 @@ def _to_puzzle(entry: Any, source: str, pictures: PictureFolder) -> Puzzle:
         given["answer_text"] = options[given["answer"]]
     picture = pictures.locate(given["picture"]) if given.get("picture") else None
     defaults = {"group": given["id"], "text_only": picture is None}
-    return Puzzle(**defaults | given | {"source": source, "options": options, "tags": tags, "picture": picture})
+    fields: dict[str, Any] = defaults | given | {"options": options, "tags": tags, "picture": picture}
+    return Puzzle(source=source, **fields)

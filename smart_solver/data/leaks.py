@@ -49,7 +49,7 @@ def _closest(candidates: Sequence[Words], held_out: Sequence[Words]) -> dict[Wor
         return {}
     counter = CountVectorizer(analyzer=list, dtype=np.float32)
     known, found = counter.fit_transform(held_out).T.tocsr(), {}
-    known_sizes = np.sqrt(np.float32([len(words) + PADDING for words in held_out]))
+    known_sizes = np.sqrt(np.array([len(words) + PADDING for words in held_out], np.float32))
     for batch in chunks(candidates, max(1, CELLS_AT_ONCE // len(held_out))):
         scores = (counter.transform(batch) @ known).toarray() / known_sizes
         for words, row in zip(batch, scores, strict=True):

@@ -22,7 +22,7 @@ def mix(data: DataSettings, seed: int) -> tuple[Splits, list[dict[str, Any]]]:
     splits = split(puzzles, data, seed)
     removed: list[dict[str, Any]] = []
     for entry in data.extra:
-        rows, twins = _labelled(entry), []
+        rows, twins = _labelled(entry), list[dict[str, Any]]()
         if data.remove_leaks:
             whole = split(puzzles, replace(data, per_root=None), seed)
             rows, twins = _without_twins(rows, whole.val + whole.test)

@@ -6,7 +6,6 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
 
 RESAMPLES = 2000
 CELLS_AT_ONCE = 4_000_000
@@ -75,4 +74,6 @@ def _resample(marks: list[Mark]) -> _Resampled | None:
 
 
 def _quantile(roots: int) -> float:
+    from scipy.special import stdtrit  # Here, so that a stage that scores nothing does not load it.
+
     return float(stdtrit(roots - 1, 0.975))

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from smart_solver.errors import InputError
 from smart_solver.evaluation.baselines import baselines
@@ -10,6 +11,8 @@ from smart_solver.evaluation.guess import Guesser
 from smart_solver.evaluation.intervals import Estimate, share
 from smart_solver.evaluation.values import same_value
 from smart_solver.puzzle import Prediction, Puzzle, Skill
+
+CATEGORIES = ("NAT", "SOC", "LAN", "TXT", "IMG", "NO", "G1-6", "G7-12")
 
 Pair = tuple[Puzzle, Prediction | None]
 
@@ -35,6 +38,11 @@ class Figures:
 class Score(Figures):
     by_skill: dict[str, Figures]
     by_root: dict[str, Figures]
+    by_tag: dict[str, Figures]
+    category_mean: float | None
+    """Of ScienceQA's eight categories, if all are among the tags."""
+    tokens: dict[str, int]
+    """What a chat model read and wrote for these answers, cached replies included."""
     baselines: dict[str, dict[str, Estimate | None]]
 
 
@@ -50,10 +58,19 @@ class Control:
 def score(puzzles: Sequence[Puzzle], predictions: Iterable[Prediction], guesser: Guesser | None = None) -> Score:
     pairs = pair(puzzles, predictions)
     skills = _grouped(pairs, lambda puzzle: puzzle.skill and puzzle.skill.value)
+    tags = {
+        tag: _figures([each for each in pairs if tag in each[0].tags])
+        for tag in sorted({t for p in puzzles for t in p.tags})
+    }
+    categories = [tags[name].accuracy or 0 for name in CATEGORIES if name in tags]
+    spent = {kind: [a.trace.get(f"{kind}_tokens") for _, a in pairs if a] for kind in ("prompt", "completion")}
     return Score(
         **vars(_figures(pairs)),
         by_skill={skill: _figures(skills[skill]) for skill in sorted(skills)},
         by_root={root: _figures(own, within_root=True) for root, own in _grouped(pairs, lambda p: p.root).items()},
+        by_tag=tags,
+        category_mean=fmean(categories) if len(categories) == len(CATEGORIES) else None,
+        tokens={kind: sum(count for count in counts if type(count) is int) for kind, counts in spent.items()},
         baselines=baselines(puzzles, guesser or {}),
     )
 

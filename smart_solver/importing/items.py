@@ -45,7 +45,7 @@ class Row:
             return cell.get("bytes") or self.picture(cell.get("path"))
         if not cell or self.folder is None:
             return None
-        path = (self.folder / cell).resolve()
+        path = (self.folder / str(cell)).resolve()
         if not path.is_relative_to(self.folder.resolve()):
             raise ValueError(f"the picture {cell!r} is outside the data folder")
         return path

@@ -8,13 +8,13 @@ import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from transformers.modeling_outputs import BaseModelOutput
 
 from smart_solver.config import LoraSettings
 from smart_solver.errors import InputError
 from smart_solver.models.connector import Connector, Inputs, prefix_mask
 from smart_solver.models.parts import Parts
-from smart_solver.models.ranking import Encoded, Packed, log_likelihoods, packed_logits
+from smart_solver.models.ranking import Encoded, Packed, log_likelihoods, packed_logits, write_greedily
+from smart_solver.models.weights import load_strictly
 from smart_solver.perception.pixels import normalise
 from smart_solver.puzzle import Expert
 
@@ -92,16 +92,8 @@ class FusedInstructBlip(nn.Module):
         return -self.rank(self.encode(inputs), targets)[:, 0] / (targets.owners == 0).sum(1)
 
     def generate(self, encoded: Encoded, max_tokens: int) -> Tensor:
-        """[batch, tokens]: greedy answers, without the start token."""
         with self.autocast():
-            tokens: Tensor = self.t5.generate(
-                encoder_outputs=BaseModelOutput(encoded.states),
-                attention_mask=encoded.mask,
-                max_new_tokens=max_tokens,
-                do_sample=False,
-                num_beams=1,
-            )
-        return tokens[:, 1:]
+            return write_greedily(self.t5, encoded, max_tokens)
 
     def trained(self, expert: Expert) -> dict[str, nn.Parameter]:
         """All that one model owns. LoRA's names start with `t5.`, the others with `connector.`"""
@@ -112,15 +104,8 @@ class FusedInstructBlip(nn.Module):
         }
         return dict(self.connectors[expert].named_parameters("connector")) | lora
 
-    @torch.no_grad()
     def load_trained(self, expert: Expert, weights: Mapping[str, Tensor]) -> None:
-        own = self.trained(expert)
-        for name in sorted(own.keys() | weights.keys()):
-            if name not in own or name not in weights or own[name].shape != weights[name].shape:
-                state = "missing" if name not in weights else "not of this model"
-                raise InputError(f"the {expert} model's weights do not fit its settings: {name} is {state}")
-        for name, tensor in own.items():
-            tensor.copy_(weights[name])
+        load_strictly(expert, self.trained(expert), weights)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.vit.device.type, torch.bfloat16, enabled=self.vit.dtype == torch.bfloat16)

@@ -58,13 +58,16 @@ def whole_config(name: str) -> Any:
 
 def assembled_configs(parts: PartsSettings) -> tuple[Any, Any]:
     """T5's and the ViT's."""
-    t5_config, vit_config = hub.load(AutoConfig, parts.t5), hub.load(AutoConfig, parts.vit)
-    if t5_config.model_type != "t5":
-        raise InputError(f"solver.parts.t5={parts.t5}: this is a {t5_config.model_type} model, not a T5")
-    if not hasattr(vit_config, "patch_size"):
+    if not hasattr(vit_config := hub.load(AutoConfig, parts.vit), "patch_size"):
         raise InputError(f"solver.parts.vit={parts.vit}: expected a plain vision transformer, such as DINOv2")
-    _fuse_activation(t5_config)
-    return t5_config, vit_config
+    return t5_config(parts.t5), vit_config
+
+
+def t5_config(name: str) -> Any:
+    if (config := hub.load(AutoConfig, name)).model_type != "t5":
+        raise InputError(f"{name}: this is a {config.model_type} model, not a T5")
+    _fuse_activation(config)
+    return config
 
 
 def _load_whole(name: str, quantize: Quantize, machine: Machine) -> Parts:
@@ -87,9 +90,9 @@ def _load_whole(name: str, quantize: Quantize, machine: Machine) -> Parts:
 
 
 def _assemble(parts: PartsSettings, quantize: Quantize, machine: Machine) -> Parts:
-    t5_config, vit_config = assembled_configs(parts)
+    config, vit_config = assembled_configs(parts)
     options = hub.quantized(quantize, machine, T5_SPARED)
-    t5 = hub.load_weights(T5ForConditionalGeneration, parts.t5, config=t5_config, **options)
+    t5 = hub.load_weights(T5ForConditionalGeneration, parts.t5, config=config, **options)
     tokenizer = hub.load(AutoTokenizer, parts.t5)
     return Parts(
         vit=hub.load_weights(AutoModel, parts.vit, dtype=machine.dtype),
@@ -98,7 +101,7 @@ def _assemble(parts: PartsSettings, quantize: Quantize, machine: Machine) -> Par
         query_tokens=nn.Parameter(0.02 * torch.randn(1, parts.queries, parts.qformer_width)),
         qformer=InstructBlipQFormerModel(fresh_qformer(parts, len(tokenizer), vit_config.hidden_size)),
         qformer_tokenizer=tokenizer,
-        language_projection=nn.Linear(parts.qformer_width, t5_config.d_model),
+        language_projection=nn.Linear(parts.qformer_width, config.d_model),
         gain=t5.get_input_embeddings().weight.detach().float().std().item(),
         t5=t5,
         t5_tokenizer=tokenizer,
@@ -118,7 +121,7 @@ def fresh_qformer(parts: PartsSettings, vocabulary: int, vit_width: int) -> Inst
     )
 
 
-def _fuse_activation(t5_config: Any) -> None:
+def _fuse_activation(config: Any) -> None:
     """The same formula, in one kernel rather than eight."""
-    if t5_config.dense_act_fn == "gelu_new":
-        t5_config.dense_act_fn = "gelu_pytorch_tanh"
+    if config.dense_act_fn == "gelu_new":
+        config.dense_act_fn = "gelu_pytorch_tanh"

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
+from transformers.modeling_outputs import BaseModelOutput
 
 NO_ANSWER = -1
 
@@ -33,11 +34,25 @@ class Packed:
     most: int
 
 
-def pack(answers: Sequence[Sequence[Sequence[int]]]) -> Packed:
+def pack(answers: Sequence[Sequence[Sequence[int]]], device: torch.device) -> Packed:
     """From the token ids of each answer of each puzzle."""
     tokens = [torch.tensor([token for answer in row for token in answer]) for row in answers]
     owners = [torch.tensor([index for index, answer in enumerate(row) for _ in answer]) for row in answers]
-    return Packed(pad_sequence(tokens, True), pad_sequence(owners, True, NO_ANSWER), max(map(len, answers)))
+    padded = pad_sequence(tokens, True).to(device), pad_sequence(owners, True, NO_ANSWER).to(device)
+    return Packed(*padded, max(map(len, answers)))
+
+
+def pad(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Token ids and their mask, [batch, tokens], padded on the right."""
+    ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=-1).to(device)
+    return ids.clamp(min=0), (ids >= 0).long()
+
+
+def write_greedily(t5: Any, encoded: Encoded, max_tokens: int) -> Tensor:
+    """[batch, tokens], without the start token."""
+    reading = {"encoder_outputs": BaseModelOutput(encoded.states), "attention_mask": encoded.mask}
+    tokens: Tensor = t5.generate(**reading, max_new_tokens=max_tokens, do_sample=False, num_beams=1)
+    return tokens[:, 1:]
 
 
 def packed_logits(t5: Any, encoded: Encoded, answers: Packed) -> Tensor:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from smart_solver import hub
+from smart_solver.chat.cached import chat_recipe
 from smart_solver.chat.conversation import Chat, LazyPicture, Turn
 from smart_solver.config import CaptionSettings, Settings
 from smart_solver.machine import Machine
@@ -23,6 +23,10 @@ class Caption:
     text: str
     cut: bool
 
+    @property
+    def trace(self) -> dict[str, Any]:
+        return {"pairs": self.pairs, "caption": self.text, "caption_cut": self.cut}
+
     def to_bytes(self) -> bytes:
         return json.dumps(asdict(self)).encode()
 
@@ -36,14 +40,8 @@ def caption_turns(captions: CaptionSettings) -> list[Turn]:
 
 
 def caption_recipe(settings: Settings, machine: Machine) -> dict[str, Any]:
-    captions = settings.captions
-    if captions.server.url:  # Not by its address, which changes with every cluster job.
-        writer = {"served_model": captions.model}
-    else:
-        writer = {"model": hub.fingerprint(captions.model, settings.cache.dir), "precision": machine.precision}
-        writer |= {} if captions.quantize == "none" else {"quantize": captions.quantize}
-    turns = [asdict(turn) for turn in caption_turns(captions)]
-    return writer | {"turns": turns, "picture_size": captions.picture_size, "crop": settings.data.crop}
+    turns = [asdict(turn) for turn in caption_turns(settings.captions)]
+    return chat_recipe(settings.captions, settings, machine) | {"turns": turns}
 
 
 def lazy_pictures(pictures: Sequence[Path], settings: Settings) -> list[LazyPicture]:
@@ -53,13 +51,3 @@ def lazy_pictures(pictures: Sequence[Path], settings: Settings) -> list[LazyPict
 def write_captions(pictures: Sequence[Path], settings: Settings, chat: Chat) -> Iterator[Caption]:
     for pairs, description in chat.converse(lazy_pictures(pictures, settings), caption_turns(settings.captions)):
         yield Caption(pairs.text, pairs.cut, description.text, description.cut)
-
-
-def open_chat(captions: CaptionSettings, machine: Machine) -> Chat:
-    if captions.server.url:
-        from smart_solver.chat.server import ServerChat
-
-        return ServerChat(captions.model, captions.server)
-    from smart_solver.chat.local import LocalChat
-
-    return LocalChat(captions.model, machine, captions.batch_size, captions.quantize)

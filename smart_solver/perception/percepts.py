@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice, zip_longest
 from pathlib import Path
 
@@ -11,16 +11,19 @@ import torch
 from torch import Tensor
 
 from smart_solver.cache import Store
+from smart_solver.chat.cached import open_chat
+from smart_solver.chat.conversation import Message
 from smart_solver.config import Settings
 from smart_solver.data.splits import by_root
 from smart_solver.errors import InputError
 from smart_solver.machine import Machine, if_out_of_memory
-from smart_solver.perception.captions import Caption, caption_recipe, open_chat, write_captions
+from smart_solver.perception.captions import Caption, caption_recipe, write_captions
 from smart_solver.perception.filling import Compute, fill_together
 from smart_solver.perception.pixels import from_bytes, to_bytes
 from smart_solver.perception.sam import SamEncoder, sam_recipe
 from smart_solver.perception.sam_networks import sam_width
 from smart_solver.picture_index import PictureKeys
+from smart_solver.pictures import prepare_picture
 from smart_solver.puzzle import Puzzle
 
 log = logging.getLogger(__name__)
@@ -65,6 +68,12 @@ class Percepts:
     def distinct(self, puzzles: Iterable[Puzzle]) -> dict[bytes, Path]:
         """One path for each picture's content."""
         return {key: puzzle.picture for puzzle in puzzles if puzzle.picture and (key := self.key(puzzle))}
+
+    def shown(self, text: str, puzzle: Puzzle, size: int) -> Message:
+        """For a chat model: the text with the puzzle's picture, unless that is blank or the puzzle is text-only."""
+        if puzzle.text_only or not (key := self.key(puzzle)):
+            return Message("user", text)
+        return Message("user", text, partial(prepare_picture, puzzle.picture, size, self.settings.data.crop), key.hex())
 
     def fill(self) -> None:
         """Computes what the cache lacks, each rank its share."""
@@ -113,7 +122,7 @@ class Percepts:
             start,
             batch_size=1 if captions.server.url else captions.batch_size,
             bytes_each=lambda: 100 + 5 * (captions.pairs_tokens + captions.caption_tokens),
-            advice=f"lower captions.batch_size from {captions.batch_size}, or set captions.quantize=4bit",
+            advice=captions.memory_advice,
         )
 
     def _sam_shelf(self) -> Shelf:

@@ -6,7 +6,7 @@ Modules that load torch are imported late: bad input is refused before that wait
 from smart_solver.pipeline.ablation import Ablation, ablate
 from smart_solver.pipeline.answering import answer, export, predict, solve, submit
 from smart_solver.pipeline.puzzles import check, import_set, leaks, practice
-from smart_solver.pipeline.results import compare, report, score
+from smart_solver.pipeline.results import compare, report, score, score_texts
 from smart_solver.pipeline.running import Outcome, caption, run, train
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "report",
     "run",
     "score",
+    "score_texts",
     "solve",
     "submit",
     "train",

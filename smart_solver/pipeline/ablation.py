@@ -97,7 +97,7 @@ def _rows(base: Settings, variations: Sequence[str]) -> dict[str, tuple[Sequence
             log.warning("data.extra names no folder, so the row %r is left out, and no other has any.", EXTRA_ROW)
         return {name: (row, ()) for name, row in PAPER_ROWS.items() if base.data.extra or name != EXTRA_ROW}
     rows: dict[str, tuple[Sequence[str], Sequence[str]]] = {"as configured": ((), ())}
-    has_both = getattr(base.solver, "routing", None) not in ("key", "value")
+    has_both = base.solver.kind == "routed" and base.solver.routing not in ("key", "value")
     for variation in variations:
         try:
             parts = shlex.split(variation)

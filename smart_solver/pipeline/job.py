@@ -13,10 +13,11 @@ from smart_solver.data.mix import mix
 from smart_solver.data.practice.folder import practice_folder
 from smart_solver.data.splits import Splits
 from smart_solver.errors import InputError
+from smart_solver.evaluation.guess import fit_guesser
 from smart_solver.picture_index import PictureKeys, index_pictures
 from smart_solver.puzzle import Puzzle
 from smart_solver.runs import Run, data_fingerprint
-from smart_solver.solvers.needs import check_answerable, check_trainable, trained_models
+from smart_solver.solvers.needs import check_answerable, check_trainable, narrowed, trained_models
 
 if TYPE_CHECKING:
     from smart_solver.perception.percepts import Percepts
@@ -26,12 +27,16 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Job:
-    """`settings` is a copy with full paths; `twins` are the extra puzzles that were kept out of training."""
+    """`settings` is a copy with full paths; `facts` are for the run's record."""
 
     settings: Settings
     splits: Splits
-    twins: list[dict[str, Any]]
+    facts: dict[str, Any]
     keys: PictureKeys
+
+    def needs_training(self, run: Run) -> bool:
+        lacks_examples = getattr(self.settings.solver, "examples", 0) and not run.has_examples
+        return bool(not run.is_begun or lacks_examples or self.untrained(run))
 
     def untrained(self, run: Run) -> list[str]:
         return [name for name in trained_models(self.settings) if not run.weights(name).exists()]
@@ -48,8 +53,14 @@ def read_job(settings: Settings) -> Job:
         raise InputError("name the puzzles with data.path=PATH")
     splits, twins = mix(data, settings.seed)
     data.path = str(Path(data.path).expanduser().resolve())
+    facts, splits = {"guesser": fit_guesser(splits.train), "leaks": twins}, narrowed(splits, settings)
+    if settings.solver.kind == "ensemble":
+        places = {name: Path(name).expanduser() for name in settings.solver.runs}
+        settings.solver.runs = [
+            str(places[name].resolve()) if places[name].exists() else name for name in settings.solver.runs
+        ]
     log.info("Puzzles: %d to train on, %d for validation, %d for the test.", *map(len, splits))
-    return Job(settings, splits, twins, index_pictures((p for part in splits for p in part), settings.cache.dir))
+    return Job(settings, splits, facts, index_pictures((p for part in splits for p in part), settings.cache.dir))
 
 
 def begin(settings: Settings, run: Run, will_answer: bool) -> Job:

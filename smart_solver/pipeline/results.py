@@ -1,4 +1,4 @@
-"""Scores, comparisons and reports. They come from predictions, and need no model."""
+"""Scores, comparisons and reports. They come from predictions."""
 
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -7,7 +7,7 @@ from smart_solver.config import DataSettings, Scheme
 from smart_solver.data.sources import read_puzzles, read_split, select_split
 from smart_solver.data.splits import split as split_puzzles
 from smart_solver.errors import InputError
-from smart_solver.evaluation import comparison, scores
+from smart_solver.evaluation import comparison, scores, texts
 from smart_solver.evaluation.answers import read_answers
 from smart_solver.evaluation.controls import TITLES, Change, Effect, changed, effect
 from smart_solver.evaluation.guess import fit_guesser
@@ -26,6 +26,14 @@ def score(answers: str | Path, data: str | Path, split: str | None = None, schem
     scored = {puzzle.id for puzzle in chosen}
     guesser = fit_guesser(puzzle for puzzle in split_puzzles(puzzles, cut).train if puzzle.id not in scored)
     return scores.score(chosen, read_answers(Path(answers).expanduser()), guesser)
+
+
+def score_texts(
+    answers: str | Path, data: str | Path, split: str | None = None, scheme: Scheme = "puzzle"
+) -> texts.TextScores:
+    """BLEU, ROUGE-L and embedding similarity of rationales and open answers. This one loads an embedding model."""
+    puzzles = read_split(data, split, DataSettings(scheme=scheme))
+    return texts.text_scores(scores.pair(puzzles, read_answers(Path(answers).expanduser())))
 
 
 def compare(

@@ -45,15 +45,15 @@ def train(
 ) -> Run:
     """Trains the models that `out` lacks. A missing caption is an error that names `caption_command`, if given."""
     job = begin(settings, target := Run(out), will_answer=False)
-    if (untrained := job.untrained(target)) or not target.is_begun:
+    if job.needs_training(target):
         percepts = perceive(job.settings, devices, job.keys, job.splits.train, job.splits.val)
         if caption_command:
             percepts.require_captions(caption_command)
-        fill(percepts, target, untrained)
+        fill(percepts, target, job.untrained(target))
 
         from smart_solver.stages import work
 
-        work.train(target, percepts, job.splits, job.twins)
+        work.train(target, percepts, job.splits, job.facts)
     return target
 
 
@@ -61,7 +61,7 @@ def run(settings: Settings, out: str | Path, devices: Devices = "asked") -> Outc
     """Every stage, skipping what is already done."""
     job = begin(settings, target := Run(out), will_answer=True)
     settings, test, untrained = job.settings, job.splits.test, job.untrained(target)
-    needs_training = untrained or not target.is_begun
+    needs_training = job.needs_training(target)
     needs_answers = test and (needs_training or not target.predictions.exists())
     needs_control = test and settings.shuffle_control and (needs_training or not target.control.exists())
     if needs_training or needs_answers or needs_control:
@@ -70,7 +70,7 @@ def run(settings: Settings, out: str | Path, devices: Devices = "asked") -> Outc
         from smart_solver.stages import work
 
         if needs_training:
-            work.train(target, percepts, job.splits, job.twins)
+            work.train(target, percepts, job.splits, job.facts)
         if needs_answers:
             work.answer(target, percepts, test, target.predictions)
         if needs_control:

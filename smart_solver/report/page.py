@@ -33,7 +33,7 @@ def write_report(
         score=score,
         roots=len({puzzle.root for puzzle in puzzles} - {None}),
         effects={TITLES[change]: effect for change, effect in effects.items()},
-        plots=draw_all(score.by_skill, score.by_root, chance.value if chance else None, pairs, curves),
+        plots=draw_all(score, chance.value if chance else None, pairs, curves),
         data=cards(pairs),
     )
     write_whole(path, f"{MARK}\n{page}".encode(errors="replace"))

@@ -9,7 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from smart_solver.evaluation.scores import Figures, Pair, is_right
+from smart_solver.evaluation.scores import Figures, Pair, Score, is_right
 from smart_solver.puzzle import Skill
 
 BLUE, ORANGE, GREY = "#2b6cb0", "#dd6b20", "#718096"
@@ -19,8 +19,7 @@ Curves = Mapping[str, Mapping[str, Mapping[int, float]]]
 
 
 def draw_all(
-    by_skill: Mapping[str, Figures],
-    by_root: Mapping[str, Figures],
+    score: Score,
     chance: float | None,
     pairs: Sequence[Pair],
     curves: Curves,
@@ -28,8 +27,9 @@ def draw_all(
     """By title. A plot with nothing to show is left out."""
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
         figures = {
-            "By skill": _bars(by_skill, chance),
-            "By root": _bars(by_root, chance),
+            "By skill": _bars(score.by_skill, chance),
+            "By tag": _bars(score.by_tag, chance),
+            "By root": _bars(score.by_root, chance),
             "Router": _confusion(pairs),
             "Calibration": _calibration(pairs),
         } | {f"Training the {name} model": _training(logged) for name, logged in curves.items()}

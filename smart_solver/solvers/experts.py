@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from smart_solver.config import RoutedSettings
 from smart_solver.models.connector import Inputs
 from smart_solver.models.instructblip import FusedInstructBlip
 from smart_solver.models.parts import load_parts
-from smart_solver.models.ranking import Encoded, Packed, pack
+from smart_solver.models.ranking import Encoded, Packed, pack, pad
 from smart_solver.perception.percepts import Percepts, Sam
 from smart_solver.prompts import Example, Ids, Prompter
 from smart_solver.puzzle import Detail, Expert, Puzzle
@@ -25,13 +25,13 @@ class Experts:
 
     def __init__(self, percepts: Percepts, names: Sequence[Expert]) -> None:
         self.percepts, self.settings, self.device = percepts, percepts.settings, percepts.machine.device
-        solver = self.settings.solver
+        solver: RoutedSettings = self.settings.solver
         torch.manual_seed(self.settings.seed)
         parts = load_parts(solver, percepts.machine)
         self.classifies = solver.head == "mlp"
         self.model = FusedInstructBlip(parts, names, solver.lora, percepts.sam_width, self.classifies).to(self.device)
         self.prompter = Prompter(parts.t5_tokenizer, parts.qformer_tokenizer, solver.prompt_tokens)
-        self.vit_tokens = VitTokens(self.model, percepts)
+        self.vit_tokens = VitTokens(self.model, solver.instructblip or solver.parts.vit, percepts)
 
     def load(self, run: Run, name: Expert) -> None:
         self.model.load_trained(name, run.load_weights(name, best=self.settings.solver.checkpoint == "best"))
@@ -49,8 +49,8 @@ class Experts:
 
     def inputs(self, examples: Sequence[Example], vit_tokens: Tensor, sam: Sam) -> Inputs:
         sam_tokens, sam_mask = (None if tensor is None else tensor.to(self.device) for tensor in sam)
-        question = self._pad([example.question for example in examples])
-        prompt = self._pad([example.prompt for example in examples])
+        question = pad([example.question for example in examples], self.device)
+        prompt = pad([example.prompt for example in examples], self.device)
         return Inputs(vit_tokens, sam_tokens, sam_mask, *question, *prompt)
 
     def rank(self, examples: Sequence[Example], encoded: Encoded) -> Tensor:
@@ -60,9 +60,4 @@ class Experts:
         return self.model.rank(encoded, self.pack([example.answers for example in examples]))
 
     def pack(self, answers: Sequence[Sequence[Ids]]) -> Packed:
-        packed = pack(answers)
-        return Packed(packed.tokens.to(self.device), packed.owners.to(self.device), packed.most)
-
-    def _pad(self, rows: Sequence[Ids]) -> tuple[Tensor, Tensor]:
-        ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=-1).to(self.device)
-        return ids.clamp(min=0), (ids >= 0).long()
+        return pack(answers, self.device)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from smart_solver.config import Routing
-from smart_solver.errors import StageError
 from smart_solver.evaluation.values import nearest_option
 from smart_solver.machine import if_out_of_memory
 from smart_solver.models.ranking import Encoded, is_greedy, log_likelihoods
@@ -19,7 +18,7 @@ from smart_solver.progress import progress_bar
 from smart_solver.prompts import ROUTER_SKILLS, Example, Ids, by_length
 from smart_solver.puzzle import Detail, Expert, Prediction, Puzzle
 from smart_solver.solvers.experts import NO_SAM, Experts
-from smart_solver.solvers.solver import Solver
+from smart_solver.solvers.solver import Solver, option_shares
 
 WINDOW_BATCHES = 16
 """Puzzles are sorted by length within this many batches, whose ViT tokens are in memory together."""
@@ -129,8 +128,6 @@ class RoutedSolver(Solver):
             values = self._values(examples, encoded, is_greedy(logits, answers))
         else:
             scores = experts.rank(examples, encoded).cpu()
-        if scores.isnan().any():
-            raise StageError(f"the {name} model's scores are not numbers; its weights are damaged")
         for row, (example, route) in enumerate(zip(examples, routes, strict=True)):
             yield self._predict(example, scores[row], values.get(row), route | example.caption_trace)
 
@@ -144,7 +141,7 @@ class RoutedSolver(Solver):
         return values
 
     def _predict(self, example: Example, scores: Tensor, tokens: Ids | None, trace: Trace) -> Prediction:
-        puzzle, probabilities = example.puzzle, _probabilities(example, scores)
+        puzzle, probabilities = example.puzzle, option_shares(example, scores)
         choice, value, trace["rule"] = probabilities.index(max(probabilities)), None, "rank"
         if tokens is not None:
             value, trace["value_cut"] = self.experts.prompter.read_value(example, tokens)
@@ -162,12 +159,3 @@ def _blend(key: Prediction, value: Prediction) -> Prediction:
     shares = [(1 - weight) * k + weight * v for k, v in zip(key.probabilities, value.probabilities, strict=True)]
     trace = {**key.trace, "route": "value" if weight > 0.5 else "key", "rule": "soft"}
     return replace(key, choice=shares.index(max(shares)), probabilities=tuple(shares), trace=trace)
-
-
-def _probabilities(example: Example, scores: Tensor) -> tuple[float, ...]:
-    """An option that repeats an earlier one gives its share to that one, as SMART-101's answer key does."""
-    options = example.puzzle.options
-    repeats = torch.tensor([answer in example.answers[:index] for index, answer in enumerate(example.answers)])
-    shares = scores[: len(options)].double().masked_fill(repeats, -torch.inf).softmax(0)
-    firsts = torch.tensor([options.index(option) if option else index for index, option in enumerate(options)])
-    return tuple(torch.zeros_like(shares).index_add(0, firsts, shares).tolist())

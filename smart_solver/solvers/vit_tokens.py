@@ -12,6 +12,7 @@ from torch import Tensor
 from smart_solver import hub
 from smart_solver.cache import Store
 from smart_solver.machine import if_out_of_memory
+from smart_solver.models.eye import Eye
 from smart_solver.models.instructblip import FusedInstructBlip
 from smart_solver.perception.filling import fill
 from smart_solver.perception.percepts import Percepts
@@ -21,18 +22,19 @@ from smart_solver.puzzle import Puzzle
 
 
 class VitTokens:
-    def __init__(self, model: FusedInstructBlip, percepts: Percepts) -> None:
+    def __init__(self, model: Eye | FusedInstructBlip, name: str, percepts: Percepts) -> None:
         settings = percepts.settings
         self._model, self._percepts, self._settings = model, percepts, settings
         self._pixels = partial(load_pixels, size=model.picture_size, crop=settings.data.crop)
         recipe = {
-            "model": hub.fingerprint(settings.solver.instructblip or settings.solver.parts.vit, settings.cache.dir),
+            "model": hub.fingerprint(name, settings.cache.dir),
             "precision": percepts.machine.precision,
             "picture_size": model.picture_size,
             "crop": settings.data.crop,
         }
         self._store = Store(settings.cache.dir, "vit", recipe)
         self._blank = model.see(self._pixels(None)[None])[0].cpu()
+        self.width = self._blank.shape[1]
 
     def keep(self, puzzles: Sequence[Puzzle]) -> None:
         """Stores these puzzles' tokens, until the budget that all ViTs share, or half the free disk, is spent."""
@@ -58,7 +60,7 @@ class VitTokens:
         if key is None:
             return self._blank
         if key in self._store:
-            return from_bytes(self._store.read([key])[0], self._blank.dtype, self._blank.shape[1])
+            return from_bytes(self._store.read([key])[0], self._blank.dtype, self.width)
         return self._pixels(puzzle.picture)
 
     def finish(self, loaded: Sequence[Tensor]) -> Tensor:

@@ -4,32 +4,40 @@ import shutil
 from pathlib import Path
 
 from smart_solver import hub
-from smart_solver.config import CacheSettings, PartsSettings, Settings, model_settings
+from smart_solver.config import CacheSettings, PartsSettings, Settings, model_settings, served_chats
 from smart_solver.errors import InputError
 from smart_solver.files import filling_whole
 from smart_solver.runs import BUNDLED, Run
-from smart_solver.solvers.needs import trained_models
+from smart_solver.solvers.needs import members_of, trained_models, wants_best
 
 
 def export(source: Run, settings: Settings, out: Path) -> None:
-    if settings.captions.enabled and settings.captions.server.url:
-        raise InputError("an exported run can reach no server; add captions.server.url=null or captions.enabled=false")
+    members = members_of(settings)
+    for own in (settings, *(own for _, own in members)):
+        if served := served_chats(own):
+            raise InputError(f"an exported run can reach no server; it needs {served[0]}.server.url=null")
     with filling_whole(out) as draft:
-        target = Run(draft)
-        for role, (section, name) in model_settings(settings).items():
-            model = getattr(section, name)
-            bundled = f"{BUNDLED}{role}{'.pth' if hub.is_pth(model) else ''}"
-            for path, inside in hub.model_files(model).items():
-                (draft / bundled / inside).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, draft / bundled / inside)
-            setattr(section, name, bundled)
-        best = settings.solver.checkpoint == "best"
+        _bundle_models(settings, draft)
+        for number, (member, own) in enumerate(members):
+            settings.solver.runs[number] = f"{BUNDLED}member-{number}"
+            export(member, own, draft / settings.solver.runs[number])
         for model in trained_models(settings):
-            shutil.copyfile(source.weights(model, best), target.weights(model, best))
+            weights = source.chosen_weights(model, wants_best(settings))
+            shutil.copyfile(weights, draft / weights.name)
         # Paths and devices of the machine that trained it mean nothing on the next.
-        settings.data.path, settings.cache, settings.device = None, CacheSettings(), "auto"
-        settings.data.extra = []
-        if settings.solver.instructblip:
+        settings.data.path, settings.data.extra, settings.cache, settings.device = None, [], CacheSettings(), "auto"
+        if getattr(settings.solver, "instructblip", None):
             settings.solver.parts = PartsSettings()
-        source.copy_record(target)
-        target.write_settings(settings)
+        source.copy_record(Run(draft))
+        Run(draft).write_settings(settings)
+
+
+def _bundle_models(settings: Settings, folder: Path) -> None:
+    """Also points the settings at the copies."""
+    for role, (section, name) in model_settings(settings).items():
+        model = getattr(section, name)
+        bundled = f"{BUNDLED}{role}{'.pth' if hub.is_pth(model) else ''}"
+        for path, inside in hub.model_files(model).items():
+            (folder / bundled / inside).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / bundled / inside)
+        setattr(section, name, bundled)

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,10 +20,12 @@ from smart_solver.perception.filling import fill
 from smart_solver.perception.percepts import Percepts, Shelf
 from smart_solver.picture_index import Faults, index_pictures
 from smart_solver.processes import end_with_leader
-from smart_solver.puzzle import Detail, Puzzle
-from smart_solver.solvers.needs import open_run
+from smart_solver.puzzle import Detail, Prediction, Puzzle
+from smart_solver.solvers.ensemble import combine
+from smart_solver.solvers.needs import members_of, open_run
 from smart_solver.solvers.solver import Solver
 from smart_solver.stages.methods import method_of
+from smart_solver.stages.work import ensemble_weights, percepts_for
 
 FIRST_ROUND = 8
 Report = Callable[[dict[str, Any]], None]
@@ -34,19 +37,30 @@ def improve(run: str, data: str, overrides: Sequence[str], deadline: float, repo
     faults: Faults = {}
     keys = index_pictures(puzzles, settings.cache.dir, faults)
     report({"faults": list(faults.values()), "pictureless": sum(puzzle.picture not in keys for puzzle in puzzles)})
-    percepts = Percepts(settings, choose_machine(settings), keys, puzzles)
-    solver = method_of(settings).open(source, percepts)
-    _answer(solver, puzzles, Detail.PICTURE, report)
-    for detail, shelf in ((Detail.SAM, percepts.sam), (Detail.CAPTION, percepts.captions)):
-        if shelf:
-            for ready in _rounds(shelf, percepts, puzzles, deadline):
-                _answer(solver, ready, detail, report)
+    shared, members = Percepts(settings, choose_machine(settings), keys, puzzles), members_of(settings)
+    weights = ensemble_weights(source) if members else []
+    latest: dict[str, dict[int, Prediction]] = defaultdict(dict)
+
+    def answer(member: int, solver: Solver, some: Sequence[Puzzle], detail: Detail) -> None:
+        for _, prediction in solver.stream(some, detail):
+            latest[prediction.id][member] = prediction
+            mixed = combine(latest[prediction.id], weights) if members else prediction
+            if mixed.choice is not None:  # Or else the answer before it stands.
+                report({"prediction": to_line(mixed), "detail": detail.name})
+
+    opened = []
+    for number, (member, own) in enumerate(members or [(source, settings)]):
+        percepts = percepts_for(own, shared, puzzles) if members else shared
+        opened.append((number, solver := method_of(own).open(member, percepts), percepts))
+        answer(number, solver, puzzles, Detail.PICTURE)
+    for detail in (Detail.SAM, Detail.CAPTION):
+        for number, solver, percepts in opened:
+            shelf = percepts.sam if detail == Detail.SAM else percepts.captions
+            for ready in _rounds(shelf, percepts, puzzles, deadline) if shelf else ():
+                answer(number, solver, ready, detail)
+            if detail == Detail.CAPTION and solver.is_deeper_in_full:
+                answer(number, solver, [p for p in puzzles if not shelf or percepts.key(p) not in shelf.wanted], detail)
             free_memory()
-
-
-def _answer(solver: Solver, puzzles: Sequence[Puzzle], detail: Detail, report: Report) -> None:
-    for _, prediction in solver.stream(puzzles, detail):
-        report({"prediction": to_line(prediction), "detail": detail.name})
 
 
 def _rounds(shelf: Shelf, percepts: Percepts, puzzles: Sequence[Puzzle], deadline: float) -> Iterator[list[Puzzle]]:

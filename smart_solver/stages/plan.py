@@ -35,12 +35,15 @@ def announce(percepts: Percepts, run: Run | None = None, untrained: Sequence[str
 
 
 def _announce_training(percepts: Percepts, run: Run, untrained: Sequence[str]) -> None:
-    from smart_solver.stages.methods import method_of
+    from smart_solver.stages.methods import METHODS
 
     settings: Settings = percepts.settings
-    sizes = method_of(settings).sizes(settings)
+    if not (method := METHODS.get(settings.solver.kind)) or not method.sizes:
+        return
+    sizes = method.sizes(settings.solver)
     tokens = min(len(percepts.pictures) * sizes.picture * percepts.machine.dtype.itemsize, settings.cache.vit_gb * 1e9)
-    log.info("ViT tokens: up to %s more in the cache, as far as there is room.", _size(tokens))
+    if tokens:
+        log.info("ViT tokens: up to %s more in the cache, as far as there is room.", _size(tokens))
     log.info("To train: %s, at a global batch of %d.", " and ".join(untrained), settings.train.global_batch_size)
     saved = sum(path.stat().st_size for name in untrained if (path := run.checkpoint(name)).exists())
     copies = FINISHED_COPIES * len(untrained) + WORKING_COPIES

@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning import Callback, Trainer
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.strategies import DDPStrategy
 
@@ -32,6 +33,8 @@ def fit(
     steps = Steps(learner, train, settings.train.epochs, settings.train.drop_rate)
     checkpoint = run.checkpoint(learner.name)
     advice = f"lower train.batch_size from {settings.train.batch_size}, or set train.gradient_checkpointing=true"
+    patience = settings.train.patience if val else None
+    stopping = [EarlyStopping("val_loss", patience=patience, check_on_train_epoch_end=False)] if patience else []
     quiet_lightning()
     with machine.reusing_memory(), if_out_of_memory(advice), ExitStack() as closing:
         progress = _Progress(learner.name, len(steps), closing)
@@ -45,7 +48,7 @@ def fit(
             use_distributed_sampler=False,
             default_root_dir=run.folder,
             logger=_loggers(settings, run, learner.name, closing) if machine.ranks.is_lead else False,
-            callbacks=[progress, Checkpoints(run, learner), *callbacks],
+            callbacks=[progress, Checkpoints(run, learner), *stopping, *callbacks],
             enable_checkpointing=False,
             enable_model_summary=False,
             enable_progress_bar=False,

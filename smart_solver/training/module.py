@@ -81,6 +81,7 @@ class Training(LightningModule):
     def on_validation_epoch_end(self) -> None:
         loss, right, count = torch.stack(self._ranks.gather(self._sums)).sum(0).tolist()
         self._record({"val_loss": loss / count, "val_accuracy": 100 * right / count})
+        self.log("val_loss", loss / count, logger=False)  # For early stopping.
         self.on_train_start()
 
     def configure_optimizers(self) -> Any:
