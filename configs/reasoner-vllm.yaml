@@ -1,5 +1,6 @@
 # A strong Qwen3-VL on a vLLM server on this machine, with no training. docs/reasoner.md says how to start it.
 preset: reasoner-small
+device: cpu  # the GPUs are the server's
 solver:
   model: Qwen/Qwen3-VL-32B-Thinking
   picture_size: 896

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import secrets
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from smart_solver.errors import InputError, StageError
 from smart_solver.evaluation.controls import Change
 from smart_solver.importing.sets import SETS
 from smart_solver.presets import load_settings
-from smart_solver.processes import is_lead
+from smart_solver.processes import is_lead, leave_peers
 from smart_solver.progress import BarSafeHandler
 
 app = typer.Typer(
@@ -54,11 +55,13 @@ def _stage(every_problem: bool = False) -> Iterator[None]:
         yield
     except InputError as error:
         display.show_problems(error.problems, every_problem)
+        leave_peers(2)
         raise typer.Exit(2) from None
     except BrokenPipeError:
         raise  # Typer ends quietly, as `| head` expects.
     except (StageError, OSError) as error:
         display.show_problems([str(error)], every=True)
+        leave_peers(1)
         raise typer.Exit(1) from None
     finally:
         log.removeHandler(handler)
@@ -229,17 +232,19 @@ def leaks(
 def practice(
     out: Annotated[Path, Option(help="A new folder.")],
     instances: Annotated[int, Option(min=1, max=20_000, help="Puzzles of each skill.")] = 100,
-    seed: int = 0,
+    seed: Annotated[int | None, Option(show_default="a new one")] = None,
 ) -> None:
     """Draw fresh practice puzzles for the eight skills, with worked solutions."""
-    pipeline.practice(out, instances, seed)
-    display.say(f"Wrote {instances:,} puzzles of each skill to {out}")
+    pipeline.practice(out, instances, seed := secrets.randbits(31) if seed is None else seed)
+    display.say(f"Wrote {instances:,} puzzles of each skill to {out}, with seed {seed}.")
+    display.say("To answer them all, use --split all; to train on them, data.scheme=instance.")
 
 
 @app.command()
 @_stage()
 def report(
     run: RunFolder,
+    overrides: Overrides = None,
     out: Annotated[Path | None, Option(help="The HTML file.", show_default="RUN/report.html")] = None,
     answers: Annotated[Path | None, Option(help="Other predictions of the run's than its test split's.")] = None,
     data: Annotated[Path | None, Option(help=PATH_HELP, show_default="the run's")] = None,
@@ -249,7 +254,8 @@ def report(
 ) -> None:
     """Write a run's scores, plots and puzzles as one HTML file."""
     asked: dict[Change, bool] = {"shuffled": shuffle, "rotated": rotate}
-    display.show_report(*pipeline.report(run, out, answers, data, split, [change for change in asked if asked[change]]))
+    controls = [change for change in asked if asked[change]]
+    display.show_report(*pipeline.report(run, out, answers, data, split, controls, overrides or ()))
 
 
 @app.command()

@@ -97,6 +97,8 @@ def show_comparison(standings: Sequence[Standing], baselines: Mapping[str, Mappi
     for name, found in baselines.items():
         say(f"{name}: {_estimate(found['wosa'])}")
     for row in standings:
+        if row.unanswered:
+            say(f"{row.name} leaves {row.unanswered:,} of these puzzles UNANSWERED, and they count as wrong.")
         if row.trained_on:
             say(f"{row.name} was TRAINED ON {row.trained_on:,} of these puzzles.")
     say("Ranges are 95% intervals that resample roots. A gain whose interval holds zero is noise.")
@@ -127,6 +129,8 @@ def show_outcome(outcome: Outcome) -> None:
         show_score(outcome.score, roots=False)
     else:
         say(f"The {settings.data.scheme} scheme leaves no test puzzles, so there is no score.")
+    if (support := run.support_rate()) is not None:
+        say(f"It trained on model-written rationales, whose support rate is {support:.1f}%.")
     if settings.captions.enabled and settings.captions.limit:
         say(f"Only {settings.captions.limit} pictures of each split were captioned (captions.limit).")
     say(f"\nPuzzles      {settings.data.path}\nCache        {settings.cache.dir}\nRun          {run.folder}")
@@ -139,6 +143,8 @@ def show_submission(result: Submission, out: Path) -> None:
     for fault in result.faults:
         say(f"Answered without its picture: {fault}")
     _show_table(["Answered by", "Puzzles"], [[title, f"{result.counts[name]:,}"] for name, title in PASSES.items()])
+    if result.trained_on:
+        say(f"The run was TRAINED ON {result.trained_on:,} of these puzzles.")
     if result.pictureless:
         say(f"{result.pictureless:,} puzzles have no picture, so SAM and captions add nothing to them.")
     if not (result.finished or result.failure):

@@ -1,5 +1,6 @@
 """Finding and loading pretrained models. A model is a folder, a hub id, or `id@revision`."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidat
 from smart_solver.cache import Store, digest
 from smart_solver.config import Quantize, Settings, model_settings
 from smart_solver.errors import InputError
+from smart_solver.files import write_whole
 from smart_solver.machine import Machine
 from smart_solver.picture_index import file_digest, file_stamp
 from smart_solver.prefetch import ahead
@@ -51,13 +53,44 @@ def fingerprint(model: str, cache_dir: str | Path) -> str:
     place = Path(pinned := pin(model))
     if not place.is_absolute():
         return pinned
-    files = sorted(path for path in place.iterdir() if path.is_file()) if place.is_dir() else [place]
-    stamps = {path: file_stamp(path) for path in files}
+    files = _top_files(place)
+    stamps, noted = {path: file_stamp(path) for path in files}, _noted_hashes(place)
     known = Store(cache_dir, "model-files", {})
     new = [path for path in files if stamps[path] not in known]
+
+    def hashed(path: Path) -> bytes:
+        return bytes.fromhex(noted.get(_label(path), "")) or file_digest(path)
+
     with known.writer() as add:
-        add(dict(zip(map(stamps.__getitem__, new), ahead(file_digest, new), strict=True)))
+        add(dict(zip(map(stamps.__getitem__, new), ahead(hashed, new), strict=True)))
     return digest(b"".join(known.read(list(stamps.values())))).hex()
+
+
+def note_hashes(model: Path) -> None:
+    """Beside an exported model, so that a submission does not spend its minutes on hashing tens of gigabytes."""
+    files = _top_files(model)
+    hashes = {_label(path): found.hex() for path, found in zip(files, ahead(file_digest, files), strict=True)}
+    write_whole(_notes(model), json.dumps(hashes, indent=2))
+
+
+def _noted_hashes(model: Path) -> dict[str, str]:
+    try:
+        return dict(json.loads(_notes(model).read_bytes()))
+    except (OSError, ValueError):
+        return {}
+
+
+def _notes(model: Path) -> Path:
+    return model.with_name(f"{model.name}.hashes.json")
+
+
+def _label(file: Path) -> str:
+    """To the second, which is what a container image keeps. A file that was changed has another, and is hashed."""
+    return f"{file.name} {file.stat().st_size} {int(file.stat().st_mtime)}"
+
+
+def _top_files(model: Path) -> list[Path]:
+    return sorted(path for path in model.iterdir() if path.is_file()) if model.is_dir() else [model]
 
 
 def model_files(model: str) -> dict[Path, Path]:

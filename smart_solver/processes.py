@@ -1,11 +1,14 @@
 """What a process can tell of its place in a job before torch loads."""
 
 import os
+import sys
 import threading
 import time
 
 LEADER_VARIABLE = "SMART_SOLVER_LEADER"
 """The id of the process that started this one, where smart-solver started it."""
+JOINED_VARIABLE = "SMART_SOLVER_JOINED"
+"""This process's own id, once it is one rank of several."""
 
 
 def is_lead() -> bool:
@@ -24,3 +27,11 @@ def end_with_leader() -> None:
 
     if leader != os.getpid():
         threading.Thread(target=watch, daemon=True).start()
+
+
+def leave_peers(status: int) -> None:
+    """Ends one rank of several at once. An orderly exit would wait on NCCL for peers that are waiting for it."""
+    if os.environ.get(JOINED_VARIABLE) == str(os.getpid()):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)

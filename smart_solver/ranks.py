@@ -14,7 +14,7 @@ import torch
 from torch import distributed
 
 from smart_solver.errors import InputError, StageError
-from smart_solver.processes import LEADER_VARIABLE, end_with_leader
+from smart_solver.processes import JOINED_VARIABLE, LEADER_VARIABLE, end_with_leader
 
 Item = TypeVar("Item")
 
@@ -71,7 +71,10 @@ ALONE = Ranks()
 def join_ranks(gpu: bool, devices: int) -> Ranks:
     """Joins the processes that torchrun, `fabric run` or srun started, or else repeats the command on `devices`."""
     elastic = "TORCHELASTIC_RUN_ID" in os.environ
-    slurm = int(os.environ.get("SLURM_NTASKS", 1)) > 1 and os.environ.get("SLURM_JOB_NAME") not in INTERACTIVE
+    # A shell on a node, or a batch script without srun, is one process however many tasks its job asked for.
+    is_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
+    is_task = not is_script and os.environ.get("SLURM_JOB_NAME") not in INTERACTIVE
+    slurm = is_task and int(os.environ.get("SLURM_NTASKS", 1)) > 1
     if elastic:
         size, devices = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
     elif slurm:
@@ -103,6 +106,8 @@ def _environment(elastic: bool, slurm: bool) -> Any:
     if elastic:
         return TorchElasticEnvironment()
     if slurm:  # Its own requeueing would keep a second kind of checkpoint. A requeued job goes on from the run's.
+        if "SLURM_NTASKS_PER_NODE" not in os.environ:
+            raise InputError("under SLURM, ask for tasks with --ntasks-per-node=N, one for each GPU, not with --ntasks")
         return SLURMEnvironment(auto_requeue=False)
     os.environ.setdefault(LEADER_VARIABLE, str(os.getpid()))
     if sys.platform == "linux":  # The ranks share a machine, so nothing need listen on its network.
@@ -121,5 +126,6 @@ def _connect(gpu: bool, devices: int, size: int, environment: Any) -> Ranks:
     else:
         shape: dict[str, Any] = {"devices": devices, "num_nodes": size // devices}
         Fabric(accelerator="cuda" if gpu else "cpu", strategy="ddp", plugins=[environment], **shape).launch()
+    os.environ[JOINED_VARIABLE] = str(os.getpid())
     group = distributed.new_group(backend="gloo", timeout=PATIENCE)
     return Ranks(distributed.get_rank(), size, environment.local_rank(), devices, environment, group)

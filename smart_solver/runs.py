@@ -1,63 +1,35 @@
 """A run's folder. No other code knows what is in it."""
 
 import csv
-import hashlib
 import json
 import shutil
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from safetensors import SafetensorError
 
-from smart_solver.cache import digest
+from smart_solver.changes import PLACEMENT, differences, free_when_answering, shaping
 from smart_solver.config import Settings, model_settings, served_chats
 from smart_solver.data.folder import read_folder, write_folder
 from smart_solver.errors import InputError
 from smart_solver.evaluation.guess import Guesser
 from smart_solver.files import read_text, remove_drafts, require_writable, write_whole, writing_whole
+from smart_solver.fingerprints import data_fingerprint, marks
 from smart_solver.picture_index import PictureKeys, file_stamp
-from smart_solver.presets import flatten, load_settings, to_yaml
-from smart_solver.puzzle import Prediction, Puzzle
+from smart_solver.presets import load_settings, to_yaml
+from smart_solver.puzzle import Puzzle
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT = 1
 LIBRARIES = ("smart-solver", "torch", "transformers", "peft", "lightning", "pillow")
-PLACEMENT = (
-    "device",
-    "cache.",
-    "captions.batch_size",
-    "captions.server.",
-    "sam.batch_size",
-    "solver.batch_size",
-    "solver.server.",
-    "solver.token_cap",
-    "train.batch_size",
-    "train.gradient_checkpointing",
-    "train.save_seconds",
-    "train.logger",
-)
-"""Settings for where and how fast the work is done. They may change when a run goes on."""
-ANSWERING = (
-    "precision",
-    "captions.",
-    "solver.quantize",
-    "solver.checkpoint",
-    "solver.routing",
-    "solver.calibrate_router",
-    "solver.value_",
-    "solver.generate_values",
-    "solver.prompt_tokens",
-    "solver.rationale_tokens",
-    "solver.answer_tokens",
-)
-"""Settings that may also change when a trained run answers."""
 BUNDLED = "./models/"
 """How an exported run names the base models inside its folder."""
 
@@ -73,6 +45,7 @@ class Run:
         self.logs = self.folder / "logs"
         self._trained_on = self.folder / "trained-on.npy"
         self._examples = self.folder / "examples"
+        self._rationales = self.folder / "model-written-rationales.jsonl"
         self._record = self.folder / "run.json"
         self._settings = self.folder / "settings.yaml"
 
@@ -103,12 +76,12 @@ class Run:
         if not self.is_begun:
             return
         saved, before = self.settings(), self.record()["data"]
-        differences = _differences(saved, settings, (*PLACEMENT, "data.path", "data.extra", "shuffle_control"))
+        found = differences(saved, settings, (*PLACEMENT, "data.path", "data.extra", "shuffle_control"))
         if served_chats(saved) != served_chats(settings):
-            differences.append("one takes its replies from a server, and the other does not")
-        differences += [f"the {part} differ" for part in data if before.get(part) != data[part]]
-        if differences:
-            raise InputError(f"{self.folder} holds another run; choose a new folder with --out", *differences)
+            found.append("one takes its replies from a server, and the other does not")
+        found += [f"the {part} differ" for part in data if before.get(part) != data[part]]
+        if found:
+            raise InputError(f"{self.folder} holds another run; choose a new folder with --out", *found)
 
     @contextmanager
     def training(self, settings: Settings, data: Mapping[str, str], facts: Mapping[str, Any]) -> Iterator[None]:
@@ -116,7 +89,7 @@ class Run:
         self.check_same(settings, data)
         if not self.is_begun:
             versions = {name: version(name) for name in LIBRARIES}
-            record = {"format": FORMAT, "versions": versions, "data": data, **facts}
+            record = {"format": FORMAT, "id": uuid.uuid4().hex, "versions": versions, "data": data, **facts}
             write_whole(self._record, json.dumps(record, indent=2) + "\n")
         self.write_settings(settings)
         remove_drafts(self.folder)
@@ -145,14 +118,7 @@ class Run:
     def settings(self, overrides: Sequence[str] = ()) -> Settings:
         self.record()
         settings = load_settings(self._settings, ["devices=null", *overrides])
-        free: tuple[str, ...] = PLACEMENT + ANSWERING
-        if settings.solver.kind == "reasoner":  # Nothing was trained, but its examples were chosen.
-            free += (
-                "data.crop",
-                "seed",
-                *(f"solver.{name}" for name in vars(settings.solver) if name not in ("kind", "examples")),
-            )
-        if fixed := _differences(load_settings(self._settings), settings, free):
+        if fixed := differences(load_settings(self._settings), settings, free_when_answering(settings)):
             raise InputError(f"{self.folder}: these settings were fixed when it was trained", *fixed)
         for section, name in model_settings(settings).values():
             setattr(section, name, self._unbundled(getattr(section, name)))
@@ -169,17 +135,14 @@ class Run:
 
     def note_trained_on(self, puzzles: Iterable[Puzzle], keys: PictureKeys) -> None:
         with writing_whole(self._trained_on) as file:
-            np.save(file, np.array(sorted({mark for puzzle in puzzles for mark in _marks(puzzle, keys)}), np.uint64))
+            np.save(file, np.array(sorted({mark for puzzle in puzzles for mark in marks(puzzle, keys)}), np.uint64))
 
-    def flag_trained_on(self, predictions: list[Prediction], puzzles: Sequence[Puzzle], keys: PictureKeys) -> None:
-        """Notes it in the trace of each prediction whose puzzle was trained on, under any name."""
+    def was_trained_on(self, puzzles: Sequence[Puzzle], keys: PictureKeys) -> list[bool]:
         try:
             known = set(np.load(self._trained_on).tolist()) if self._trained_on.exists() else set()
         except (EOFError, ValueError) as error:
             raise InputError(f"{self._trained_on}: damaged ({error})") from error
-        for position, (prediction, puzzle) in enumerate(zip(predictions, puzzles, strict=True)):
-            if known.intersection(_marks(puzzle, keys)):
-                predictions[position] = replace(prediction, trace={**prediction.trace, "trained_on": True})
+        return [not known.isdisjoint(marks(puzzle, keys)) for puzzle in puzzles]
 
     def copy_record(self, target: "Run") -> None:
         write_whole(target._record, json.dumps(self.record(), indent=2) + "\n")
@@ -196,13 +159,18 @@ class Run:
         return read_folder(self._examples)
 
     def save_rationales(self, records: Iterable[Mapping[str, Any]]) -> None:
-        write_whole(self.folder / "model-written-rationales.jsonl", "".join(json.dumps(r) + "\n" for r in records))
+        write_whole(self._rationales, "".join(json.dumps(record) + "\n" for record in records))
+
+    def support_rate(self) -> float | None:
+        """Of the model-written rationales that it trained on, from 0 to 100."""
+        if not self._rationales.exists():
+            return None
+        return 100 * fmean(json.loads(line)["supported"] for line in read_text(self._rationales).splitlines())
 
     def identity(self, settings: Settings) -> dict[str, Any]:
         """Changes whenever the run's answers could."""
-        shaping = {name: value for name, value in flatten(settings).items() if not name.startswith(PLACEMENT)}
         stamps = [file_stamp(path).hex() for path in sorted(self.folder.glob("*.safetensors"))]
-        return shaping | {"weights": stamps, "served": served_chats(settings)}
+        return shaping(settings) | {"weights": stamps, "served": served_chats(settings)}
 
     def control_answers(self, change: str) -> Path:
         return self.folder / f"{change}-answers.jsonl"
@@ -280,39 +248,3 @@ class UntrainedRun(Run):
 
     def settings(self, overrides: Sequence[str] = ()) -> Settings:
         return load_settings(self._config, overrides)
-
-
-def facts_of(puzzle: Puzzle, keys: PictureKeys) -> list[Any]:
-    """All that a model learns from or reads. It stays the same when the data moves."""
-    picture = keys.get(puzzle.picture, b"").hex() if puzzle.picture else ""
-    text = [puzzle.context, puzzle.question, puzzle.options, puzzle.answer, puzzle.answer_text, puzzle.rationale]
-    return [puzzle.source, puzzle.id, puzzle.skill, *text, picture]
-
-
-def _marks(puzzle: Puzzle, keys: PictureKeys) -> list[int]:
-    """One for its content, and for an imported puzzle one for its name, which outlasts `--skip-pictures`."""
-    picture = keys.get(puzzle.picture, b"").hex() if puzzle.picture else ""
-    facts = [[puzzle.context, puzzle.question, puzzle.options, picture]]
-    facts += [[puzzle.source, puzzle.id, puzzle.question]] if puzzle.split else []
-    return [int.from_bytes(digest(json.dumps(each).encode())[:8]) for each in facts]
-
-
-def data_fingerprint(splits: Iterable[Sequence[Puzzle]], keys: PictureKeys) -> dict[str, str]:
-    """A hash for each split's puzzles and one for its pictures, so that a message can name which changed."""
-    hashes: dict[str, str] = {}
-    for name, puzzles in zip(("training", "validation", "test"), splits, strict=True):
-        texts, pictures = hashlib.sha256(), hashlib.sha256()
-        for *text, picture in (facts_of(puzzle, keys) for puzzle in puzzles):
-            texts.update(json.dumps(text).encode())
-            pictures.update(f"{picture},".encode())
-        hashes |= {f"{name} puzzles": texts.hexdigest(), f"{name} pictures": pictures.hexdigest()}
-    return hashes
-
-
-def _differences(saved: Settings, asked: Settings, free: tuple[str, ...]) -> list[str]:
-    before = flatten(saved)
-    return [
-        f"{name} is {before.get(name)} there, and {value} here"
-        for name, value in flatten(asked).items()
-        if value != before.get(name) and not name.startswith(free)
-    ]

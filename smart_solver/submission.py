@@ -30,6 +30,7 @@ class Submission:
     predictions: dict[str, Prediction]
     passes: dict[str, str]
     pictureless: int = 0
+    trained_on: int = 0
     faults: list[str] = field(default_factory=list)
     """One for each picture that could not be read."""
     failure: str | None = None

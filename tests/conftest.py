@@ -53,6 +53,7 @@ def models(tmp_path_factory):
     random_models.save_sam(
         folder / "sam", sam | {"image_size": 128, "window_size": 3, "global_attn_indexes": [1]}, fp32
     )
+    torch.manual_seed(0)  # Again, so that the chat tests do not depend on the sizes above.
     old, new = QWEN_VISION | {"fullatt_block_indexes": [1]}, QWEN_VISION | {"deepstack_visual_indexes": [0]}
     random_models.save_qwen(folder / "qwen2.5", TEXTS, "Qwen2_5_VL", old, QWEN_TEXT, fp32)
     random_models.save_qwen(folder / "qwen3", TEXTS, "Qwen3VL", new, QWEN_TEXT | {"head_dim": 8}, fp32)

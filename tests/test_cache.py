@@ -1,3 +1,4 @@
+import os
 import shutil
 from dataclasses import replace
 
@@ -97,6 +98,12 @@ def test_a_models_files_and_its_revision_are_in_the_key(models, tmp_path, monkey
     folder = shutil.copytree(models / "sam", tmp_path / "sam")
     before = hub.fingerprint(str(folder), tmp_path)
     assert before == hub.fingerprint(str(models / "sam"), tmp_path)
+    for file in folder.iterdir():
+        os.utime(file, (0, 0))
+    hub.note_hashes(folder)
+    with monkeypatch.context() as patch:
+        patch.delattr(hub, "file_digest")
+        assert hub.fingerprint(str(folder), tmp_path / "empty") == before
     weights = (folder / "model.safetensors").read_bytes()
     (folder / "model.safetensors").write_bytes(weights[:-1] + bytes([weights[-1] ^ 1]))
     assert hub.fingerprint(str(folder), tmp_path) != before

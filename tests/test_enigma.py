@@ -137,7 +137,14 @@ def test_training_stops_when_the_validation_loss_does_not_fall(stages, puzzles, 
 
 
 def test_two_ranks_and_an_export_give_the_one_rank_answers(cli, enigma, practice, tmp_path):
-    settings = [*enigma, "device=cpu", "solver.contrastive=0", "train.global_batch_size=8", "solver.checkpoint=best"]
+    settings = [
+        *enigma,
+        "device=cpu",
+        "solver.contrastive=0",
+        "train.global_batch_size=8",
+        "solver.checkpoint=best",
+        "train.patience=1",
+    ]
     cli("run", *settings, "--out", tmp_path / "one")
     done = python("-m", "smart_solver", "run", *settings, "devices=2", "--out", tmp_path / "two", OMP_NUM_THREADS="1")
     cli("export", tmp_path / "one", "--out", tmp_path / "export")
@@ -191,7 +198,7 @@ def test_real_scienceqa_records_train_with_written_rationales_and_score_by_categ
         json.loads(line) for line in (tmp_path / "run" / "model-written-rationales.jsonl").read_text().splitlines()
     ]
     lacking = [p.id for p in read_puzzles(tmp_path / "set") if p.split == "train" and not p.rationale]
-    assert [record["id"] for record in written] == lacking != [] and "support rate" in said.stderr
+    assert [record["id"] for record in written] == lacking != [] and "support rate" in said.stdout
     score = json.loads((tmp_path / "run" / "score.json").read_text())
     assert score["category_mean"] == pytest.approx(sum(score["by_tag"][name]["accuracy"] for name in CATEGORIES) / 8)
     assert sum(score["by_tag"][name]["puzzles"] for name in ("NAT", "SOC", "LAN")) == score["puzzles"] == 16

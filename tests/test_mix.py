@@ -36,8 +36,7 @@ def extras(tmp_path, puzzles):
 
 
 def mixed(tiny, entry, *overrides):
-    splits, twins = mix(load_settings("paper", [*tiny, f"data.extra=[{{{entry}}}]", *overrides]).data, 0)
-    return [puzzle for puzzle in splits.train if puzzle.source == "other"], twins
+    return mix(load_settings("paper", [*tiny, f"data.extra=[{{{entry}}}]", *overrides]).data, 0)[1:]
 
 
 @pytest.mark.parametrize(

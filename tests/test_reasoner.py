@@ -74,6 +74,11 @@ def letter_of(option, request):
         ("Answer: A or B", None),
         ("Answer: (A) or (B)", None),
         ("Answer: C. blue", None),
+        ("Answer: C\nThis answer is consistent.", 2),
+        ("If the answer is B.\nBut that fails, so I choose D.", None),
+        ("Answer: A. Actually it is D.", None),
+        ("Answer: B - no, wait, C", None),
+        ("Answer: B. 17", None),
         ("Answer: 13", None),
         ("Answer: F", None),
         ("Answer: LETTER", None),
@@ -148,6 +153,11 @@ def test_root_98s_shuffled_letters_come_out_right(ask, mock, real_data):
     assert any(puzzle.answer_text != "ABCDE"[puzzle.answer] for puzzle in cats)
     assert [prediction.choice for prediction in predictions] == [puzzle.answer for puzzle in cats]
     assert all("Choose one of A, B, C, D, E." in last_text(request) for _, request in mock.requests)
+
+
+def test_labels_keep_clear_of_options_that_are_letters(puzzles):
+    puzzle = replace(puzzles[0], options=("A, B, and C", "C", "E", "B and E"))
+    assert [read_choice(f"Answer: {said}", puzzle) for said in "PQRSCEA"] == [0, 1, 2, 3, 1, 2, None]
 
 
 def test_votes_rotate_the_options_and_stop_once_the_leader_is_safe(ask, mock, puzzles):
@@ -258,6 +268,10 @@ def test_an_ensemble_goes_through_run_export_and_the_timed_passes(cli, trained, 
     expected = {p.id: p for p in pipeline.answer(tmp_path / "both", read_puzzles(challenge))}
     cli("export", tmp_path / "both", "--out", tmp_path / "export")
     shutil.rmtree(routed)
+    cli("run", "reasoner-small", *local, *data, "--out", routed)
+    assert (
+        "not the run that it was fitted on" in cli("export", tmp_path / "both", "--out", tmp_path / "x", code=2).stderr
+    )
     reports = []
     passes.improve(str(tmp_path / "export"), str(challenge), [cache], time.time() + 100, reports.append)
     latest = {answer["id"]: answer for answer in (json.loads(report["prediction"]) for report in reports[1:])}

@@ -74,12 +74,14 @@ def test_a_crash_leaves_a_whole_file_and_is_not_a_success(cli, trained, challeng
 
 def test_each_pass_adds_detail_and_an_unreadable_picture_costs_only_itself(trained, challenge, tmp_path):
     (tmp_path / "test-images" / "0.png").write_text("no picture")
+    (tmp_path / "test-images" / "1.png").unlink()
+    (tmp_path / "test-images" / "1.png").symlink_to(trained / "run.json")
     reports = []
 
     passes.improve(str(trained), str(challenge), [f"cache.dir={tmp_path}/cache"], time.time() + 100, reports.append)
 
-    [fault], found = reports[0]["faults"], [(json.loads(r["prediction"]), r["detail"]) for r in reports[1:]]
-    assert re.match("puzzle 0: .*broken", fault)
+    faults, found = reports[0]["faults"], [(json.loads(r["prediction"]), r["detail"]) for r in reports[1:]]
+    assert re.match("puzzle 0: .*broken.*puzzle 1: .*outside the data folder", " ".join(faults))
     assert sorted(answer["id"] for answer, detail in found[:3] if detail == "PICTURE") == ["0", "1", "2"]
     assert [(answer["id"], detail) for answer, detail in found[3:]] == [("2", "SAM"), ("2", "CAPTION")]
     third = [answer for answer, _ in found if answer["id"] == "2"]

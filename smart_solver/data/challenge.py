@@ -10,11 +10,11 @@ from smart_solver.files import read_text
 from smart_solver.puzzle import Puzzle
 
 
-def read_challenge(path: Path) -> list[Puzzle]:
+def read_challenge(path: Path, forgiving: bool = False) -> list[Puzzle]:
     items = parse_items(path, read_text(path))
     if not items:
         raise InputError(f"{path}: there are no puzzles in it")
-    return to_puzzles(items, "challenge", PictureFolder(path.parent, "test-images"))
+    return to_puzzles(items, "challenge", PictureFolder(path.parent, "test-images", forgiving))
 
 
 def parse_items(path: Path, text: str) -> list[tuple[str, Record | str]]:

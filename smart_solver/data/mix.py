@@ -1,4 +1,4 @@
-"""A run's puzzles: its own splits, with the extra folders added to the training one."""
+"""A run's puzzles: its own splits, and what the extra folders add to the training one."""
 
 import logging
 import random
@@ -16,10 +16,11 @@ from smart_solver.puzzle import Puzzle
 log = logging.getLogger(__name__)
 
 
-def mix(data: DataSettings, seed: int) -> tuple[Splits, list[dict[str, Any]]]:
-    """The splits, and the extra puzzles that were removed as twins of held-out ones."""
+def mix(data: DataSettings, seed: int) -> tuple[Splits, list[Puzzle], list[dict[str, Any]]]:
+    """The splits, the extra puzzles to train on, and those that were removed as twins of held-out ones."""
     puzzles = read_puzzles(data.path or "")
     splits = split(puzzles, data, seed)
+    extra: list[Puzzle] = []
     removed: list[dict[str, Any]] = []
     for entry in data.extra:
         rows, twins = _labelled(entry), list[dict[str, Any]]()
@@ -33,9 +34,9 @@ def mix(data: DataSettings, seed: int) -> tuple[Splits, list[dict[str, Any]]]:
         if not chosen:
             cause = "its weight is too small" if rows else "all are twins of held-out puzzles"
             raise InputError(f"data.extra: {entry.path} yields no puzzle: {cause}")
-        splits.train.extend(chosen)
+        extra += chosen
         removed += twins
-    return splits, removed
+    return splits, extra, removed
 
 
 def _labelled(entry: ExtraSettings) -> list[Puzzle]:

@@ -32,8 +32,8 @@ class Root:
 class PictureFolder:
     """Finds pictures in `subfolder` of a data file's folder, or else in the folder itself, and never outside it."""
 
-    def __init__(self, folder: Path, subfolder: str) -> None:
-        self._folder = folder.resolve()
+    def __init__(self, folder: Path, subfolder: str, forgiving: bool = False) -> None:
+        self._folder, self._forgiving = folder.resolve(), forgiving
         self._usual = self._folder / subfolder
 
     @cached_property
@@ -60,6 +60,8 @@ class PictureFolder:
         beside = name.removeprefix("./").partition("/")[0] in self._beside or name.startswith("../")
         path = Path(os.path.realpath((self._folder if beside else self._usual) / name))
         if not path.is_relative_to(self._folder):
+            if self._forgiving:
+                return self._folder / f"{Path(name).name}, which is outside the data folder"
             raise ValueError(f"the picture {name!r} is outside the data folder {self._folder}")
         return path
 

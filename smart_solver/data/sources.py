@@ -54,6 +54,13 @@ def read_split(path: str | Path, name: str | None, data: DataSettings, seed: int
     return select_split(read_puzzles(path), path, name, data, seed)
 
 
+def read_to_submit(path: str | Path) -> list[Puzzle]:
+    """In a challenge file, a picture that lies outside its folder counts as missing, so that it costs only itself."""
+    if (file := Path(path).expanduser()).suffix.lower() == ".json" and file.is_file():
+        return read_challenge(file, forgiving=True)
+    return read_split(path, None, DataSettings())
+
+
 def select_split(
     puzzles: list[Puzzle], path: str | Path, name: str | None, data: DataSettings, seed: int = 0
 ) -> list[Puzzle]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from smart_solver.evaluation.intervals import Estimate, difference, share
-from smart_solver.evaluation.scores import is_right, pair
+from smart_solver.evaluation.scores import is_right, is_unanswered, pair
 from smart_solver.puzzle import Prediction, Puzzle
 
 
@@ -23,6 +23,7 @@ class Standing:
     wosa_gain: Estimate | None
     verdict: str
     trained_on: int
+    unanswered: int
 
 
 def compare(puzzles: Sequence[Puzzle], contenders: dict[str, list[Sequence[Prediction]]]) -> list[Standing]:
@@ -52,6 +53,7 @@ def compare(puzzles: Sequence[Puzzle], contenders: dict[str, list[Sequence[Predi
                 accuracy_gain=difference((p.group, 1, gain) for p, gain in gains),
                 wosa_gain=wosa_gain,
                 verdict=verdict(wosa_gain),
+                unanswered=sum(any(is_unanswered(p, a) for a in own) for p, _, own in rows),
                 trained_on=sum(any(a and a.trace.get("trained_on") for a in own) for own in answers),
             )
         )

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from smart_solver.errors import InputError
 from smart_solver.evaluation.baselines import baselines
-from smart_solver.evaluation.guess import Guesser
+from smart_solver.evaluation.guess import Guesser, guess
 from smart_solver.evaluation.intervals import Estimate, share
 from smart_solver.evaluation.values import same_value
 from smart_solver.puzzle import Prediction, Puzzle, Skill
@@ -71,7 +71,7 @@ def score(puzzles: Sequence[Puzzle], predictions: Iterable[Prediction], guesser:
         by_tag=tags,
         category_mean=fmean(categories) if len(categories) == len(CATEGORIES) else None,
         tokens={kind: sum(count for count in counts if type(count) is int) for kind, counts in spent.items()},
-        baselines=baselines(puzzles, guesser or {}),
+        baselines=baselines(puzzles, [guess(guesser, puzzle) for puzzle in puzzles] if guesser else []),
     )
 
 
@@ -80,6 +80,10 @@ def is_right(puzzle: Puzzle, answer: Prediction | None) -> bool:
     if not puzzle.options:
         return _value_is_right(puzzle, answer)
     return answer is not None and answer.choice == puzzle.answer
+
+
+def is_unanswered(puzzle: Puzzle, answer: Prediction | None) -> bool:
+    return answer is None or (answer.choice is None if puzzle.options else not answer.generated)
 
 
 def pair(puzzles: Sequence[Puzzle], predictions: Iterable[Prediction]) -> list[Pair]:
@@ -132,7 +136,7 @@ def _figures(pairs: Sequence[Pair], within_root: bool = False) -> Figures:
     }
     return Figures(
         puzzles=len(pairs),
-        unanswered=sum(a is None or (a.choice is None if p.options else not a.generated) for p, a in pairs),
+        unanswered=sum(is_unanswered(*each) for each in pairs),
         trained_on=sum(bool(answer and answer.trace.get("trained_on")) for _, answer in pairs),
         intervals={name: each.interval for name, each in found.items() if each and each.interval},
         **{name: each.value if each else None for name, each in found.items()},

@@ -110,12 +110,11 @@ def _opened(path: Path) -> Iterator[TextIO]:
 
 
 def _parquet_rows(files: Sequence[Path], passed_over: Sequence[str]) -> Iterator[Row]:
-    """The hub names them CONFIG/SPLIT-00000-of-00001.parquet."""
     parquet = _library("pyarrow.parquet")
-    kept = [file for file in files if not {file.parent.name, split_in(file.stem)} & set(passed_over)]
+    kept = [file for file in files if not set(_config_and_split(file)) & set(passed_over)]
     counts: dict[tuple[str, str], int] = {}
     for file in kept or files:
-        config, split = file.absolute().parent.name, split_in(file.stem)
+        config, split = _config_and_split(file)
         try:
             batches = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(64)
             for line, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
@@ -123,6 +122,14 @@ def _parquet_rows(files: Sequence[Path], passed_over: Sequence[str]) -> Iterator
                 yield Row(f"{file}, row {line}", record, split, file.parent, config, number)
         except (OSError, ValueError) as error:
             raise InputError(f"{file}: not a whole Parquet file ({error})") from error
+
+
+def _config_and_split(file: Path) -> tuple[str, str]:
+    """The hub has CONFIG/SPLIT-00000-of-00001.parquet, and CONFIG/SPLIT/0000.parquet for the sets that it converted."""
+    folder = file.absolute().parent
+    if file.stem.isdecimal() and (split := split_in(folder.name)) != NO_SPLIT:
+        return folder.parent.name, split
+    return folder.name, split_in(file.stem)
 
 
 def _hub_rows(source: str, passed_over: Sequence[str]) -> Iterator[Row]:
@@ -136,7 +143,7 @@ def _hub_rows(source: str, passed_over: Sequence[str]) -> Iterator[Row]:
                     yield Row(
                         f"{source}, {config}, {split}, row {number + 1}", record, str(split), None, config, number
                     )
-    except (OSError, ValueError) as error:
+    except Exception as error:  # `datasets` lets through whatever its HTTP client and its readers raise.
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"{source}: not a file or folder, and the hub did not serve it ({reason})") from error
 

@@ -14,7 +14,9 @@ from smart_solver.perception.pixels import normalise
 
 class Eye:
     def __init__(self, name: str, picture_size: int, machine: Machine) -> None:
-        options = {"add_pooling_layer": False} if eye_config(name).model_type == "vit" else {}
+        is_vit = eye_config(name).model_type == "vit"
+        options = {"add_pooling_layer": False} if is_vit else {}
+        self._any_size = {"interpolate_pos_encoding": True} if is_vit else {}
         self._network = hub.load_weights(AutoModel, name, dtype=machine.dtype, **options).to(machine.device)
         self._processor, self._machine, self.picture_size = hub.load(AutoImageProcessor, name), machine, picture_size
 
@@ -22,7 +24,7 @@ class Eye:
     def see(self, pixels: Tensor) -> Tensor:
         """uint8 [batch, size, size, 3] to [batch, tokens, width]: a ViT's patches, or DETR's object queries."""
         values = normalise(pixels.to(self._machine.device), self._processor).to(self._machine.dtype)
-        tokens: Tensor = self._network(pixel_values=values).last_hidden_state
+        tokens: Tensor = self._network(pixel_values=values, **self._any_size).last_hidden_state
         return tokens
 
 

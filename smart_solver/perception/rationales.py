@@ -22,7 +22,6 @@ from smart_solver.puzzle import LETTERS, Puzzle
 
 log = logging.getLogger(__name__)
 
-MODEL_WRITTEN = "model-written rationale"
 PROMPT = "{question}\n{options}The right answer is: {answer}\nExplain briefly, from what you see, why that is right."
 JUDGED_AT_ONCE = 8
 
@@ -33,19 +32,18 @@ def with_rationales(training: Sequence[Puzzle], percepts: Percepts) -> tuple[lis
     if not lacking:
         return list(training), []
     texts = _write(lacking, percepts)
-    written = {
-        (p.source, p.id): replace(p, rationale=text, tags=(*p.tags, MODEL_WRITTEN))
-        for p, text in zip(lacking, texts, strict=True)
-    }
+    written = {(p.source, p.id): replace(p, rationale=text) for p, text in zip(lacking, texts, strict=True)}
     supported = judge_support(list(written.values()), percepts)
     log.info(
         "The support rate of the %d model-written rationales is %.1f%%.", len(texts), 100 * sum(supported) / len(texts)
     )
+    captions = percepts.settings.captions
+    writer = captions.model if captions.server.url else hub.pin(captions.model)
     records = [
         {
             "source": p.source,
             "id": p.id,
-            "written_by": percepts.settings.captions.model,
+            "written_by": writer,
             "rationale": p.rationale,
             "supported": verdict,
         }

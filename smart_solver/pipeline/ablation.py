@@ -8,22 +8,22 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from smart_solver.cache import digest
+from smart_solver.changes import PLACEMENT, placing, shaping
 from smart_solver.config import Devices, Settings
 from smart_solver.errors import InputError
 from smart_solver.evaluation.answers import read_answers
 from smart_solver.evaluation.baselines import baselines
 from smart_solver.evaluation.comparison import Standing, compare
-from smart_solver.evaluation.guess import fit_guesser
+from smart_solver.evaluation.guess import guess
 from smart_solver.evaluation.intervals import Estimate
 from smart_solver.files import write_whole
 from smart_solver.pipeline.answering import answer_with
 from smart_solver.pipeline.job import read_job
 from smart_solver.pipeline.running import train
-from smart_solver.presets import flatten, load_settings
+from smart_solver.presets import load_settings
 from smart_solver.processes import is_lead
 from smart_solver.puzzle import Prediction, Puzzle
-from smart_solver.runs import PLACEMENT
-from smart_solver.solvers.needs import open_run
+from smart_solver.solvers.opening import open_run
 
 log = logging.getLogger(__name__)
 
@@ -80,9 +80,9 @@ def ablate(
                 own = [*training, f"seed={seed}", f"data.fold={fold}", f"data.path={job.settings.data.path}"]
                 found += _answers(load_settings(config, [*overrides, *own]), answering, job.splits.test, out, devices)
             answers[name].append(found)
-    guesser = {} if folds else fit_guesser(jobs[0].splits.train)
+    guesses = [guess(job.facts["guesser"], p) for job in jobs if job.facts["guesser"] for p in job.splits.test]
     roots = len({puzzle.group for puzzle in puzzles})
-    result = Ablation(len(puzzles), roots, seeds, folds, compare(puzzles, answers), baselines(puzzles, guesser))
+    result = Ablation(len(puzzles), roots, seeds, folds, compare(puzzles, answers), baselines(puzzles, guesses))
     if is_lead():
         write_whole(out / "table.json", json.dumps(asdict(result), indent=2) + "\n")
     return result
@@ -103,9 +103,17 @@ def _rows(base: Settings, variations: Sequence[str]) -> dict[str, tuple[Sequence
             parts = shlex.split(variation)
         except ValueError as error:
             raise InputError(f"--vary {variation}: {error}") from error
-        if fixed := [part for part in parts if part.startswith(("seed=", "data.path=", "data.scheme=", "data.fold"))]:
+        if fixed := [
+            part
+            for part in parts
+            if part.startswith(("seed=", "data.path=", "data.scheme=", "data.fold", "data.practice="))
+        ]:
             raise InputError(f"--vary {fixed[0]}: every row is scored on the same puzzles and seeds")
-        later = [part for part in parts if has_both and part.startswith(ONLY_ANSWERING)]
+        if idle := [part for part in parts if part.startswith(PLACEMENT)]:
+            raise InputError(f"--vary {idle[0]}: this changes no result; a step's size is train.global_batch_size")
+        later = [
+            part for part in parts if has_both and "solver.head=mlp" not in parts and part.startswith(ONLY_ANSWERING)
+        ]
         rows[variation] = ([part for part in parts if part not in later], later)
     return rows
 
@@ -114,16 +122,10 @@ def _answers(
     settings: Settings, answering: Sequence[str], puzzles: Sequence[Puzzle], out: Path, devices: Devices
 ) -> list[Prediction]:
     """Runs and answers are named by their settings, so that rows, and later calls, share them."""
-    shaping = {name: value for name, value in flatten(settings).items() if not name.startswith(PLACEMENT)}
-    run = train(settings, out / f"run-{_short_hash(shaping)}", None, devices)
+    run = train(settings, out / f"run-{_short_hash(shaping(settings))}", None, devices)
     answers = run.variation(_short_hash(sorted(answering))) if answering else run.predictions
     if not answers.exists():
-        placing = [
-            f"cache.dir={settings.cache.dir}",
-            f"device={settings.device}",
-            f"devices={settings.devices or 'null'}",
-        ]
-        answer_with(*open_run(run.folder, [*placing, *answering]), puzzles, answers, devices)
+        answer_with(*open_run(run.folder, [*placing(settings), *answering]), puzzles, answers, devices)
     return read_answers(answers)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from smart_solver.config import DataSettings, Devices, Scheme, Settings
 from smart_solver.data.records import check_text
-from smart_solver.data.sources import read_split
+from smart_solver.data.sources import read_split, read_to_submit
 from smart_solver.errors import InputError
 from smart_solver.evaluation.answers import require_replaceable
 from smart_solver.files import require_new_folder
@@ -14,7 +14,8 @@ from smart_solver.picture_index import index_pictures
 from smart_solver.pipeline.job import fill, perceive
 from smart_solver.puzzle import Prediction, Puzzle
 from smart_solver.runs import Run
-from smart_solver.solvers.needs import check_answerable, open_run
+from smart_solver.solvers.needs import check_answerable
+from smart_solver.solvers.opening import open_run
 from smart_solver.submission import Submission, submit_by
 
 
@@ -52,7 +53,7 @@ def submit(
     deadline = (started or time.time()) + budget
     require_replaceable(out := Path(out).expanduser())
     source, settings = open_run(run, overrides)
-    puzzles = read_split(data, None, DataSettings())
+    puzzles = read_to_submit(data)
     check_answerable(puzzles, settings)
     orders = {"run": str(run), "data": str(data), "overrides": list(overrides)}
     return submit_by(deadline, orders, source.guesser(), puzzles, out)

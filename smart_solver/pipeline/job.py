@@ -14,10 +14,12 @@ from smart_solver.data.practice.folder import practice_folder
 from smart_solver.data.splits import Splits
 from smart_solver.errors import InputError
 from smart_solver.evaluation.guess import fit_guesser
+from smart_solver.fingerprints import data_fingerprint
 from smart_solver.picture_index import PictureKeys, index_pictures
 from smart_solver.puzzle import Puzzle
-from smart_solver.runs import Run, data_fingerprint
-from smart_solver.solvers.needs import check_answerable, check_trainable, narrowed, trained_models
+from smart_solver.runs import Run
+from smart_solver.solvers.needs import check_answerable, check_trainable, narrowed
+from smart_solver.solvers.opening import check_members, member_ids, trained_models
 
 if TYPE_CHECKING:
     from smart_solver.perception.percepts import Percepts
@@ -51,9 +53,10 @@ def read_job(settings: Settings) -> Job:
         )
     if data.path is None:
         raise InputError("name the puzzles with data.path=PATH")
-    splits, twins = mix(data, settings.seed)
+    splits, extra, twins = mix(data, settings.seed)
     data.path = str(Path(data.path).expanduser().resolve())
-    facts, splits = {"guesser": fit_guesser(splits.train), "leaks": twins}, narrowed(splits, settings)
+    facts = {"guesser": fit_guesser(splits.train), "leaks": twins}
+    splits = narrowed(splits._replace(train=splits.train + extra), settings)
     if settings.solver.kind == "ensemble":
         places = {name: Path(name).expanduser() for name in settings.solver.runs}
         settings.solver.runs = [
@@ -78,6 +81,8 @@ def begin(settings: Settings, run: Run, will_answer: bool) -> Job:
     if run.is_begun and not settings.train.global_batch_size:  # It keeps its global batch on any devices.
         job.settings.train.global_batch_size = run.settings().train.global_batch_size
     run.check_same(job.settings, data_fingerprint(job.splits, job.keys))
+    check_members(run, job.settings)
+    job.facts["members"] = member_ids(job.settings)
     return job
 
 

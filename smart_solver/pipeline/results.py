@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+from smart_solver.changes import PLACEMENT, differences
 from smart_solver.config import DataSettings, Scheme
 from smart_solver.data.sources import read_puzzles, read_split, select_split
 from smart_solver.data.splits import split as split_puzzles
@@ -10,22 +11,20 @@ from smart_solver.errors import InputError
 from smart_solver.evaluation import comparison, scores, texts
 from smart_solver.evaluation.answers import read_answers
 from smart_solver.evaluation.controls import TITLES, Change, Effect, changed, effect
-from smart_solver.evaluation.guess import fit_guesser
+from smart_solver.evaluation.guess import Guesser, fit_guesser
 from smart_solver.evaluation.scores import Score
 from smart_solver.files import require_writable
 from smart_solver.pipeline.answering import answer_with, puzzles_for
 from smart_solver.puzzle import Prediction, Puzzle
 from smart_solver.runs import Run
-from smart_solver.solvers.needs import open_run
+from smart_solver.solvers.opening import open_run
 
 
 def score(answers: str | Path, data: str | Path, split: str | None = None, scheme: Scheme = "puzzle") -> Score:
     """Scores a file of predictions or a submission. The guessing baseline is fitted on the data's training split."""
     puzzles, cut = read_puzzles(data), DataSettings(scheme=scheme)
     chosen = select_split(puzzles, data, split, cut)
-    scored = {puzzle.id for puzzle in chosen}
-    guesser = fit_guesser(puzzle for puzzle in split_puzzles(puzzles, cut).train if puzzle.id not in scored)
-    return scores.score(chosen, read_answers(Path(answers).expanduser()), guesser)
+    return scores.score(chosen, read_answers(Path(answers).expanduser()), _guesser_beside(chosen, puzzles, cut))
 
 
 def score_texts(
@@ -39,20 +38,23 @@ def score_texts(
 def compare(
     runs: Sequence[str | Path], data: str | Path | None = None, split: str | None = None, scheme: Scheme = "puzzle"
 ) -> list[comparison.Standing]:
-    """Each run, or file of answers, against the first. With no `data`, on the first run's test puzzles."""
+    """Each run, or file of answers, against the first. A run's folder stands for its test puzzles."""
     places = {str(run): Path(run).expanduser() for run in runs}
     if len(places) < 2:
         raise InputError("name two or more different runs to compare")
     folders = [Run(place) for place in places.values() if place.is_dir()]
-    if data is None and len(folders) < len(places):
-        missing = [name for name, place in places.items() if not place.exists()]
-        raise InputError(f"{missing[0]}: no such file or folder" if missing else "files of answers need --data PATH")
+    if missing := [name for name, place in places.items() if not place.exists()]:
+        raise InputError(f"{missing[0]}: no such file or folder")
+    if data is None and not folders:
+        raise InputError("files of answers need --data PATH")
     if (
         len({(run.record()["data"].get("test puzzles"), run.record()["data"].get("test pictures")) for run in folders})
         > 1
     ):
         raise InputError("these runs were tested on different puzzles; `predict` with each, and compare those files")
-    puzzles = read_split(data, split, DataSettings(scheme=scheme)) if data else _test_puzzles(folders[0])
+    if folders:
+        _require_test(split)
+    puzzles = _test_puzzles(folders[0], data) if folders else read_split(data or "", split, DataSettings(scheme=scheme))
     answers = {
         name: _predictions(Run(place)) if place.is_dir() else read_answers(place) for name, place in places.items()
     }
@@ -66,15 +68,23 @@ def report(
     data: str | Path | None = None,
     split: str | None = None,
     controls: Collection[Change] = (),
+    overrides: Sequence[str] = (),
 ) -> tuple[Path, Mapping[Change, Effect]]:
     """By default of the run's test predictions. Each control answers the puzzles again, so it loads the models."""
-    source, settings = open_run(run, ())
+    source, settings = open_run(run, overrides)
+    if not answers:
+        _require_test(split)
+        predictions = _predictions(source)
+        if changes := differences(source.settings(), settings, PLACEMENT):
+            raise InputError(f"{source.folder}: its test answers were given with other settings", *changes)
     if answers and not (data and out):
         raise InputError("a report on other --answers needs their --data, and an --out")
     _require_replaceable(target := Path(out).expanduser() if out else source.report)
     puzzles = puzzles_for(settings, data or "", split, None) if answers else _test_puzzles(source, data)
-    predictions = read_answers(Path(answers).expanduser()) if answers else _predictions(source)
-    result, effects = scores.score(puzzles, predictions, source.guesser()), {}
+    if answers:
+        predictions = read_answers(Path(answers).expanduser())
+    guesser = source.guesser() or (_guesser_beside(puzzles, read_puzzles(data), DataSettings()) if data else {})
+    result, effects = scores.score(puzzles, predictions, guesser), {}
     for change in controls:
         if not (altered := changed(puzzles, change, settings.seed)):
             raise InputError(f"{TITLES[change]}: none of these puzzles allows it")
@@ -106,6 +116,11 @@ def write_report(
     return effects
 
 
+def _guesser_beside(scored: Sequence[Puzzle], puzzles: Sequence[Puzzle], cut: DataSettings) -> Guesser:
+    ids = {puzzle.id for puzzle in scored}
+    return fit_guesser(puzzle for puzzle in split_puzzles(puzzles, cut).train if puzzle.id not in ids)
+
+
 def _test_puzzles(run: Run, moved_to: str | Path | None = None) -> list[Puzzle]:
     settings = run.settings()
     if not (path := moved_to or settings.data.path) or not Path(path).expanduser().exists():
@@ -113,6 +128,11 @@ def _test_puzzles(run: Run, moved_to: str | Path | None = None) -> list[Puzzle]:
     puzzles = split_puzzles(read_puzzles(path), settings.data, settings.seed).test
     run.check_test(puzzles)
     return puzzles
+
+
+def _require_test(split: str | None) -> None:
+    if split not in (None, "test"):
+        raise InputError(f"--split {split}: a run's folder holds only its test answers; `predict` writes the others")
 
 
 def _predictions(run: Run) -> list[Prediction]:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from smart_solver.cache import Store, digest
 from smart_solver.evaluation.answers import from_line, to_line
+from smart_solver.fingerprints import facts_of
 from smart_solver.perception.percepts import Percepts
 from smart_solver.puzzle import Prediction, Puzzle
-from smart_solver.runs import Run, facts_of
+from smart_solver.runs import Run
 from smart_solver.solvers.solver import Solver
 
 

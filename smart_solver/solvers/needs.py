@@ -1,54 +1,14 @@
-"""What each solver needs of its puzzles and its run. This loads no torch, so a bad plan is refused at once."""
+"""What each solver needs of its puzzles. This loads no torch, so a bad plan is refused at once."""
 
 import random
 from collections.abc import Sequence
-from pathlib import Path
 
 from smart_solver.config import EnigmaSettings, EnsembleSettings, ReasonerSettings, RoutedSettings, Settings
 from smart_solver.data.splits import Splits
 from smart_solver.errors import InputError
-from smart_solver.presets import is_config
 from smart_solver.puzzle import Puzzle
-from smart_solver.runs import Run, UntrainedRun
+from smart_solver.solvers.opening import members_of, trained_models, wants_best
 from smart_solver.solvers.routing import experts_for, share_of
-
-
-def trained_models(settings: Settings) -> list[str]:
-    match solver := settings.solver:
-        case RoutedSettings():
-            return list(experts_for(solver.routing))
-        case EnigmaSettings():
-            return ["rationale", "answer"] if solver.rationales else ["answer"]
-    return ["ensemble"] if isinstance(solver, EnsembleSettings) else []
-
-
-def open_run(name: str | Path, overrides: Sequence[str]) -> tuple[Run, Settings]:
-    """A run's folder, or settings that need no training."""
-    run = UntrainedRun(name) if not Run(name).is_begun and is_config(name) else Run(name)
-    settings = run.settings(overrides)
-    if isinstance(run, UntrainedRun) and (trained_models(settings) or settings.solver.examples):
-        raise InputError(f"{name}: these settings need `smart-solver train` first; then name the folder that it makes")
-    run.require_weights(trained_models(settings), best=settings.solver.kind == "routed" and wants_best(settings))
-    return run, settings
-
-
-def members_of(settings: Settings) -> list[tuple[Run, Settings]]:
-    """An ensemble's runs, on its device and cache. Any other solver has none."""
-    if not isinstance(settings.solver, EnsembleSettings):
-        return []
-    if len(settings.solver.runs) < 2:
-        raise InputError("an ensemble needs two or more runs, as in solver.runs=[checkpoints/a,checkpoints/b]")
-    members = [
-        open_run(name, [f"device={settings.device}", f"cache.dir={settings.cache.dir}"])
-        for name in settings.solver.runs
-    ]
-    if any(isinstance(own.solver, EnsembleSettings) for _, own in members):
-        raise InputError("solver.runs: an ensemble cannot hold another; list that one's runs")
-    return members
-
-
-def wants_best(settings: Settings) -> bool:
-    return getattr(settings.solver, "checkpoint", None) == "best"
 
 
 def narrowed(splits: Splits, settings: Settings) -> Splits:

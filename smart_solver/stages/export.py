@@ -8,7 +8,7 @@ from smart_solver.config import CacheSettings, PartsSettings, Settings, model_se
 from smart_solver.errors import InputError
 from smart_solver.files import filling_whole
 from smart_solver.runs import BUNDLED, Run
-from smart_solver.solvers.needs import members_of, trained_models, wants_best
+from smart_solver.solvers.opening import members_of, trained_models, wants_best
 
 
 def export(source: Run, settings: Settings, out: Path) -> None:
@@ -40,4 +40,5 @@ def _bundle_models(settings: Settings, folder: Path) -> None:
         for path, inside in hub.model_files(model).items():
             (folder / bundled / inside).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, folder / bundled / inside)
+        hub.note_hashes(folder / bundled)
         setattr(section, name, bundled)

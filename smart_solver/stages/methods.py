@@ -1,5 +1,6 @@
-"""How each kind of solver is trained and opened. A new solver adds one entry to the table."""
+"""How each kind of solver is trained and opened."""
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -19,6 +20,8 @@ from smart_solver.solvers.reasoner import Reasoner
 from smart_solver.solvers.routed import RoutedSolver
 from smart_solver.solvers.routing import experts_for, share_of
 from smart_solver.solvers.solver import Solver
+
+MOST_HELD = 300
 
 
 @dataclass(frozen=True)
@@ -64,12 +67,17 @@ def _train_enigma(run: Run, percepts: Percepts, splits: Splits) -> None:
         train, written = with_rationales(train, percepts)
         if written and ranks.is_lead:
             run.save_rationales(written)
-    eye = open_eye(percepts)
+    held = [puzzle for puzzle in val if puzzle.rationale or not solver.rationales]
+    if percepts.settings.train.patience and not held:  # Early stopping needs something to watch.
+        train = random.Random(percepts.settings.seed).sample(train, len(train))
+        count = min(MOST_HELD, len(train) // 20)
+        held, train = [puzzle for puzzle in train[:count] if puzzle.rationale or not solver.rationales], train[count:]
+    eye, val = open_eye(percepts), val or held
     if solver.rationales:
         explainer = Stage("rationale", percepts, eye)
         explainer.prompter.check(puzzle for puzzles in splits for puzzle in puzzles)
         if not run.weights("rationale").exists():
-            fit(explainer, [p for p in train if p.rationale], [p for p in val if p.rationale], run)
+            fit(explainer, [p for p in train if p.rationale], held, run)
         texts = ranks.unshare(
             explained(explainer.restore(run), ranks.share(val), Detail.CAPTION) if ranks.share(val) else []
         )

@@ -11,8 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from smart_solver.config import DataSettings
-from smart_solver.data.sources import read_split
+from smart_solver.data.sources import read_to_submit
 from smart_solver.errors import InputError, StageError
 from smart_solver.evaluation.answers import to_line
 from smart_solver.machine import choose_machine, free_memory, if_out_of_memory
@@ -22,7 +21,7 @@ from smart_solver.picture_index import Faults, index_pictures
 from smart_solver.processes import end_with_leader
 from smart_solver.puzzle import Detail, Prediction, Puzzle
 from smart_solver.solvers.ensemble import combine
-from smart_solver.solvers.needs import members_of, open_run
+from smart_solver.solvers.opening import members_of, open_run
 from smart_solver.solvers.solver import Solver
 from smart_solver.stages.methods import method_of
 from smart_solver.stages.work import ensemble_weights, percepts_for
@@ -33,10 +32,12 @@ Report = Callable[[dict[str, Any]], None]
 
 def improve(run: str, data: str, overrides: Sequence[str], deadline: float, report: Report) -> None:
     """`deadline` is by `time.time`."""
-    (source, settings), puzzles = open_run(run, overrides), read_split(data, None, DataSettings())
+    (source, settings), puzzles = open_run(run, overrides), read_to_submit(data)
     faults: Faults = {}
     keys = index_pictures(puzzles, settings.cache.dir, faults)
-    report({"faults": list(faults.values()), "pictureless": sum(puzzle.picture not in keys for puzzle in puzzles)})
+    learned = [each.was_trained_on(puzzles, keys) for each, _ in [(source, settings), *members_of(settings)]]
+    pictureless, trained_on = sum(p.picture not in keys for p in puzzles), sum(map(any, zip(*learned, strict=True)))
+    report({"faults": list(faults.values()), "pictureless": pictureless, "trained_on": trained_on})
     shared, members = Percepts(settings, choose_machine(settings), keys, puzzles), members_of(settings)
     weights = ensemble_weights(source) if members else []
     latest: dict[str, dict[int, Prediction]] = defaultdict(dict)

@@ -29,12 +29,13 @@ def announce(percepts: Percepts, run: Run | None = None, untrained: Sequence[str
         log.info("%s: %s of %s pictures cached%s.", shelf.title, f"{total - missing:,}", f"{total:,}", rest)
     if percepts.captions and (others := len(percepts.pictures) - len(percepts.captions.wanted)):
         log.info("The other %s pictures get no caption (captions.limit).", f"{others:,}")
-    _require_room("The cache", Path(settings.cache.dir).expanduser(), needed)
+    _require_room("The cache", cache := Path(settings.cache.dir).expanduser(), needed)
     if run and untrained:
-        _announce_training(percepts, run, untrained)
+        shares_disk = _nearest(cache).stat().st_dev == _nearest(run.folder).stat().st_dev
+        _announce_training(percepts, run, untrained, needed if shares_disk else 0)
 
 
-def _announce_training(percepts: Percepts, run: Run, untrained: Sequence[str]) -> None:
+def _announce_training(percepts: Percepts, run: Run, untrained: Sequence[str], spoken_for: int) -> None:
     from smart_solver.stages.methods import METHODS
 
     settings: Settings = percepts.settings
@@ -47,17 +48,21 @@ def _announce_training(percepts: Percepts, run: Run, untrained: Sequence[str]) -
     log.info("To train: %s, at a global batch of %d.", " and ".join(untrained), settings.train.global_batch_size)
     saved = sum(path.stat().st_size for name in untrained if (path := run.checkpoint(name)).exists())
     copies = FINISHED_COPIES * len(untrained) + WORKING_COPIES
-    _require_room("The run", run.folder, 4 * sizes.trained * copies - saved)
+    _require_room("The run", run.folder, 4 * sizes.trained * copies - saved, spoken_for)
 
 
-def _require_room(what: str, folder: Path, needed: float) -> None:
+def _require_room(what: str, folder: Path, needed: float, spoken_for: int = 0) -> None:
     if needed <= 0:
         return
-    free = shutil.disk_usage(next(place for place in (folder, *folder.absolute().parents) if place.exists())).free
+    free = shutil.disk_usage(_nearest(folder)).free - spoken_for
     report = f"{what} needs about {_size(needed)} in {folder}, which has {_size(free)} free"
     if needed > free:
         raise InputError(f"{report}; make room, or choose another place")
     log.info("%s.", report)
+
+
+def _nearest(folder: Path) -> Path:
+    return next(place for place in (folder, *folder.absolute().parents) if place.exists())
 
 
 def _describe(machine: Machine) -> str:

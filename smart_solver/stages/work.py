@@ -5,7 +5,7 @@ import logging
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -17,14 +17,15 @@ from smart_solver.data.splits import Splits
 from smart_solver.errors import InputError
 from smart_solver.evaluation.answers import write_predictions
 from smart_solver.files import write_whole
+from smart_solver.fingerprints import data_fingerprint
 from smart_solver.machine import choose_machine, free_memory
 from smart_solver.perception.percepts import Percepts
 from smart_solver.puzzle import Prediction, Puzzle
-from smart_solver.runs import Run, data_fingerprint
+from smart_solver.runs import Run
 from smart_solver.solvers.control import shuffle_control
 from smart_solver.solvers.ensemble import combine, fit_weights
 from smart_solver.solvers.journal import answer_together
-from smart_solver.solvers.needs import members_of
+from smart_solver.solvers.opening import members_of
 from smart_solver.solvers.routed import RoutedSolver
 from smart_solver.stages.methods import method_of
 
@@ -76,8 +77,8 @@ def _answers(run: Run, percepts: Percepts, puzzles: Sequence[Puzzle], journal: P
     else:
         solver = partial(method_of(percepts.settings).open, run, percepts)
         predictions = answer_together(journal, run, percepts, solver, puzzles) if journal else solver().solve(puzzles)
-    run.flag_trained_on(predictions, puzzles, percepts.keys)
-    return predictions
+    flags = zip(predictions, run.was_trained_on(puzzles, percepts.keys), strict=True)
+    return [replace(each, trace={**each.trace, "trained_on": True}) if known else each for each, known in flags]
 
 
 def _members_answers(percepts: Percepts, puzzles: Sequence[Puzzle], journal: Path | None) -> list[list[Prediction]]:

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import signal
 import time
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,8 @@ class Checkpoints(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._since, self._first_step = time.monotonic(), trainer.global_step
+        if self._ranks.size > 1:  # Lightning's handler broadcasts from wherever the signal lands, out of step.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
         # Saved before a step, so that the validation after the one before is not skipped on resuming. Lightning would

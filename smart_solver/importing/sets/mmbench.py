@@ -23,7 +23,7 @@ LONGEST_REFERENCE = 64
 
 
 def read(path: Path) -> Iterator[Row]:
-    for file in find_files(path, "*.tsv"):
+    for file in find_files(path, "*_[Ee][Nn]*.tsv", "*.tsv"):
         wanted = {
             cell for row in file_rows(file) if len(cell := row.text("image")) <= LONGEST_REFERENCE and not _is_copy(row)
         }

@@ -21,7 +21,7 @@ from smart_solver.importing.items import (
 from smart_solver.importing.rows import find_files
 from smart_solver.puzzle import LETTERS
 
-QUESTION = "Which of the lettered panels belongs in the place of the question mark?"
+QUESTION = "Which lettered panel completes the matrix?"
 
 
 def read(path: Path) -> Iterator[Row]:
