@@ -97,7 +97,12 @@ def _table_records(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
                 place = f"line {above + reader.line_num}"
                 if len(cells) < len(list(filter(None, names))) or any(cells[len(names) :]):
                     raise InputError(f"{path}, {place}: {len(cells)} cells under {len(names)} columns")
-                yield place, dict(zip(names, cells, strict=False))
+                record = dict(zip(names, cells, strict=False))
+                # pandas saves whole numbers as 241.0, and `image` can hold another row's index.
+                yield (
+                    place,
+                    record | {name: record[name].removesuffix(".0") for name in {"index", "image"} & set(record)},
+                )
 
 
 @contextmanager

@@ -42,7 +42,7 @@ class Steps:
         return self._epochs * self.per_epoch
 
     def __iter__(self) -> Iterator[Step]:
-        return ahead(self._load, self.grouped(), depth=4)
+        return ahead(self._load, self.grouped())
 
     def grouped(self) -> Iterator[list[Example]]:
         """Each step's examples, over all ranks."""

@@ -35,7 +35,7 @@ def read(path: Path) -> Iterator[Row]:
 def convert(row: Row) -> Item:
     if _is_copy(row):
         raise LeftOutError("circular copy")
-    options = [row.text(letter) for letter in "ABCD"]
+    options = [str(row.fields[letter] or "").strip() for letter in "ABCD"]
     while options and options[-1] in ("", "nan") and row.text("answer") != LETTERS[len(options) - 1]:
         options.pop()
     options = ["None" if option in ("", "nan") else option for option in options]  # pandas read the word as a gap.
