@@ -20,7 +20,9 @@ def facts_of(puzzle: Puzzle, keys: PictureKeys) -> list[Any]:
 def marks(puzzle: Puzzle, keys: PictureKeys) -> list[int]:
     """One for its content, and for an imported puzzle one for its problem, in any version."""
     picture = keys.get(puzzle.picture, b"").hex() if puzzle.picture else ""
-    facts: list[list[Any]] = [[puzzle.context, puzzle.question, puzzle.options, picture]]
+    # Where a picture was left out, the text alone does not tell one puzzle from another.
+    is_whole = bool(puzzle.picture) or puzzle.text_only or not puzzle.split
+    facts: list[list[Any]] = [[puzzle.context, puzzle.question, puzzle.options, picture]] if is_whole else []
     if puzzle.split:
         facts.append([puzzle.source, puzzle.group, puzzle.question if puzzle.group == puzzle.id else ""])
     return [int.from_bytes(digest(json.dumps(each).encode())[:8]) for each in facts]

@@ -209,7 +209,7 @@ def test_real_coco_mmr_records_are_answered_in_words(cli, enigma, real_data, tmp
         "coco-mmr", real_data / "extra" / "coco_mmr" / "new_test.json", tmp_path / "set", pictures=False
     )
     data = [f"data.path={tmp_path}/set", "solver.write_rationales=false"]
-    cli("run", *enigma, *data, "--out", tmp_path / "run")
+    assert "TRAINED ON" not in cli("run", *enigma, *data, "--out", tmp_path / "run").stdout
     assert [(p.choice, type(p.generated)) for p in read_answers(tmp_path / "run" / "predictions.jsonl")] == [
         (None, str)
     ] * 3
