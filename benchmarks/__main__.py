@@ -67,7 +67,7 @@ def paper(data: Data, stages: Stages = None, repeats: Repeats = None) -> None:
 
 @app.command("scale")
 def scale_command(data: Data, times: int = 1, repeats: int = 3) -> None:
-    """Reading the release, and starting on a full cache, at TIMES the paper's size."""
+    """Leaks, reading the release, and starting on a full cache, at TIMES the paper's size."""
     with tempfile.TemporaryDirectory() as scratch:
         scale(data, Path(scratch), times, repeats)
 

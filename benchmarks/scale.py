@@ -1,6 +1,7 @@
-"""Starting on a full cache, and reading the whole release. Each is timed in a new process, imports included."""
+"""The search for leaks, reading the release, and starting on a full cache. Each is timed in a new process."""
 
 import csv
+import random
 import statistics
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from smart_solver.picture_index import file_stamp
 from smart_solver.prefetch import chunks
 from smart_solver.presets import load_settings
 
-ENTRIES, RELEASE_ROWS = 250_000, 202_000
+ENTRIES, RELEASE_ROWS, EXTRA_ITEMS = 250_000, 202_000, 120_000
 SHARD_ENTRIES = 128
 """The fewest that a job with the paper's batch size writes at a time."""
 PROBE = """
@@ -34,12 +35,22 @@ def scale(data: Path, scratch: Path, times: int, repeats: int) -> None:
         archive.extractall(scratch, filter="data")
     rows = scratch / "smart101-rows"
     print(f"\n### Scale\n\n| | Seconds (median of {repeats}) | Peak GB |\n| --- | --- | --- |")
+    _write_extras(rows, extras := scratch / "extras.csv", total := EXTRA_ITEMS * times)
+    _time(f"`leaks` among {total:,} items", ["leaks", str(extras), "--against", str(rows), "--json"], repeats)
     total = _stretch(rows, RELEASE_ROWS * times)
     _time(f"Reading and splitting {total:,} rows", ["check", str(rows), "--skip-pictures"], repeats)
     total = _stretch(rows, ENTRIES * times)
     overrides = [f"data.path={rows}", "data.scheme=all", f"cache.dir={scratch}/cache", "sam.grid=1"]
     _fill_cache(rows, overrides)
     _time(f"`caption` on a full cache of {total:,} pictures", ["caption", "small", *overrides], repeats)
+
+
+def _write_extras(release: Path, path: Path, total: int) -> None:
+    """Forty of the release's words each, drawn at random, since questions that repeat are compared only once."""
+    rng, words = random.Random(0), [word for puzzle in read_puzzles(release)[::10] for word in puzzle.question.split()]
+    with path.open("w", newline="", encoding="utf-8") as file:
+        items = ([number, " ".join(rng.choices(words, k=40)), "yes", "no"] for number in range(total))
+        csv.writer(file).writerows([["id", "question", "A", "B"], *items])
 
 
 def _stretch(release: Path, total: int) -> int:
