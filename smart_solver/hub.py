@@ -142,6 +142,10 @@ def load_weights(loader: Any, model: str, **options: Any) -> Any:
     network, report = load(loader, model, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{model}: lacks {len(missing)} weights of a {type(network).__name__}, such as {missing[0]}")
+    for layer in network.modules():
+        # On some CPUs bitsandbytes repacks 4-bit weights for a kernel that passes no gradient and refuses odd widths.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
     return network
 
 

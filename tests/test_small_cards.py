@@ -45,8 +45,9 @@ def test_checkpointing_recomputes_each_block_and_changes_no_gradient(build_exper
 
 
 @pytest.mark.parametrize("bits", ["8bit", "4bit"])
-def test_a_whole_instructblip_has_only_its_t5_quantised(build_experts, puzzles, tmp_path, bits):
-    pytest.importorskip("bitsandbytes")
+def test_a_whole_instructblip_has_only_its_t5_quantised(build_experts, puzzles, tmp_path, monkeypatch, bits):
+    layers = pytest.importorskip("bitsandbytes.nn.modules")
+    monkeypatch.setattr(layers, "has_avx512bf16", lambda: True)  # As on the CPUs where it would repack the weights.
     experts = build_experts(f"solver.quantize={bits}", "train.gradient_checkpointing=true")
     fit(ExpertLearner(experts, "key"), puzzles[:4], puzzles[4:6], Run(tmp_path / "run"))
 
