@@ -73,9 +73,9 @@ def test_rows_that_end_at_different_steps_are_dropped_and_still_give_stock_token
 
 def test_a_row_is_fed_the_next_question_when_its_reply_stops_or_is_cut():
     stopped, cut = (Row(lambda *_: [50, 51], [2, 2], {0}) for _ in range(2))
-    assert [stopped.advance(best) for best in (7, 0, 9, 8, 0)] == [7, 50, 51, 8, 0]
+    assert [stopped.advance(best, torch.zeros(10)) for best in (7, 0, 9, 8, 0)] == [7, 50, 51, 8, 0]
     assert stopped.replies == [([7], False), ([8], False)]
-    assert [cut.advance(best) for best in (7, 6, 0, 0, 5, 4)] == [7, 6, 50, 51, 5, 4]
+    assert [cut.advance(best, torch.zeros(10)) for best in (7, 6, 0, 0, 5, 4)] == [7, 6, 50, 51, 5, 4]
     assert cut.replies == [([7, 6], True), ([5, 4], True)]
 
 

@@ -122,6 +122,31 @@ def test_the_shares_are_a_stock_forward_passs_after_the_reply(models, puzzles, m
         assert replies[request].shares == pytest.approx((expected / expected.sum()).tolist(), abs=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("written", "choice"),
+    [
+        ("Answer: C", "C"),
+        ("Not B.\n**Answer:** C.", "C"),
+        ("So the answer is $\\boxed{C}$", "C"),
+        ("Answer: C\nNo, wait.", "A"),
+        ("Look at C", "A"),
+    ],
+)
+def test_a_reply_that_closes_with_its_answer_is_read_there(models, written, choice):
+    chat = LocalChat(str(models / "qwen3"), choose_machine(Settings(precision="fp32")), 8)
+    encode = chat.processor.tokenizer.encode
+    script = iter([*encode(written), min(chat.stops)])
+
+    def write_the_script_and_then_a(_, __, logits):
+        logits[..., next(script, encode("A")[-1])] = 100
+
+    chat.model.lm_head.register_forward_hook(write_the_script_and_then_a)
+    [(_, reply)] = chat.ask([Request((Message("user", "Which?"),), 50, ("A", "B", "C"))])
+
+    assert reply.text == written
+    assert reply.shares["ABC".index(choice)] > 0.99
+
+
 def test_a_sample_depends_on_its_seed_and_not_on_its_batch(models):
     chat = LocalChat(str(models / "qwen3"), choose_machine(Settings(precision="fp32")), 8)
     requests = [Request((Message("user", "Where?"),), 8, temperature=1.5, seed=seed) for seed in range(3)]

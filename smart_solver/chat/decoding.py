@@ -26,8 +26,9 @@ class Row:
         limits: Sequence[int],
         stops: Collection[int],
         seed: int = 0,
+        labels: Collection[int] = (),
     ) -> None:
-        self._bridge, self._limits, self._stops = bridge, limits, stops
+        self._bridge, self._limits, self._stops, self._labels = bridge, limits, stops, labels
         self._forced: deque[int] = deque()
         self._writing: list[int] = []
         self.dice = random.Random(seed)
@@ -36,17 +37,21 @@ class Row:
         """The tokens of each finished reply, and whether the limit cut it."""
         self.last_logits: Tensor | None = None
         """[vocabulary]: the model's own, for the last token of all."""
+        self.last_label: tuple[int, Tensor] | None = None
+        """Where the first reply last wrote one of `labels`, and the logits [vocabulary] that it was chosen from."""
 
     @property
     def done(self) -> bool:
         return len(self.replies) == len(self._limits)
 
-    def advance(self, best: int) -> int:
-        """The row's next token, given the model's choice."""
+    def advance(self, best: int, logits: Tensor) -> int:
+        """The row's next token, given the model's choice and its logits [vocabulary]."""
         if self._forced:
             return self._forced.popleft()
         if self.done:
             return best
+        if best in self._labels and not self.replies:
+            self.last_label = len(self._writing), logits.clone()
         if best in self._stops:
             self._end_reply(cut=False)
             return self._forced.popleft() if self._forced else best
@@ -83,7 +88,7 @@ def decode_rows(
         logits = logits.new_zeros(len(rows), logits.shape[1]).index_copy_(0, running, logits)
         scores = logits_processor(input_ids, logits.clone())
         best = (_sample(scores, rows) if generation_config.do_sample else scores.argmax(-1)).tolist()
-        tokens = [row.advance(token) for row, token in zip(rows, best, strict=True)]
+        tokens = [row.advance(token, own) for row, token, own in zip(rows, best, logits, strict=True)]
         for index, row in enumerate(rows):
             if row.done and row.last_logits is None:
                 row.last_logits = logits[index].clone()

@@ -1,6 +1,7 @@
 """A chat model of transformers', run in this process."""
 
 import operator
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,6 +9,7 @@ from itertools import groupby, islice
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import AutoModelForImageTextToText, AutoProcessor, BatchFeature
 
 from smart_solver import hub
@@ -21,6 +23,7 @@ from smart_solver.prefetch import ahead, chunks
 CUE_TOKENS = 32
 REPLY_MARK = "<the-reply>"
 """Stands for a reply while the template is rendered. `as_text` keeps it out of any prompt."""
+ANNOUNCEMENT = re.compile(r"\banswer(?: is)?(?:[\W_]|\\boxed|\\text)*$", re.IGNORECASE)
 
 
 class LocalChat:
@@ -65,6 +68,7 @@ class LocalChat:
                 [r.max_tokens] * bool(r.max_tokens) + [1] * bool(r.labels),
                 self.stops,
                 r.seed,
+                {token for label in r.labels for token in self._spellings(label)},
             )
             for text, r in zip(openings, requests, strict=True)
         ]
@@ -74,9 +78,8 @@ class LocalChat:
         )
         for request, row, length in zip(requests, rows, inputs["attention_mask"].sum(1).tolist(), strict=True):
             tokens, cut = row.replies[0] if request.max_tokens else ([], False)
-            reply = Reply(
-                self.processor.decode(tokens).strip(), cut, tuple(tokens), shares=self._shares(row, request.labels)
-            )
+            shares = self._shares(self._deciding_logits(row, tokens, cut), request.labels)
+            reply = Reply(self.processor.decode(tokens).strip(), cut, tuple(tokens), shares=shares)
             yield request, replace(reply, prompt_tokens=length, completion_tokens=len(tokens))
 
     def _opening(self, request: Request) -> str:
@@ -90,13 +93,25 @@ class LocalChat:
         cue = _cue(opening + self.processor.decode(reply), "\n")
         return list(self.processor.tokenizer.encode(cue, add_special_tokens=False))
 
-    def _shares(self, row: Row, labels: Sequence[str]) -> list[float]:
-        """Of the labels' probability as the next token, with or without a space before it."""
-        if row.last_logits is None or not labels:
-            return []
+    def _deciding_logits(self, row: Row, reply: list[int], cut: bool) -> Tensor | None:
+        """[vocabulary]. A reply that closes with its answer is read there: cued again, a model may start a list."""
+        if row.last_label and not cut:
+            at, logits = row.last_label
+            before, after = self.processor.decode(reply[:at]), self.processor.decode(reply[at + 1 :])
+            if ANNOUNCEMENT.search(before) and not any(map(str.isalnum, after)):
+                return logits
+        return row.last_logits
+
+    def _spellings(self, label: str) -> list[int]:
+        """Its token, with and without a space before it."""
         encode = partial(self.processor.tokenizer.encode, add_special_tokens=False)
-        spellings = [list({encode(label)[-1], encode(f" {label}")[-1]}) for label in labels]
-        shares = torch.stack([row.last_logits[tokens].logsumexp(0) for tokens in spellings]).double().softmax(0)
+        return list({encode(label)[-1], encode(f" {label}")[-1]})
+
+    def _shares(self, logits: Tensor | None, labels: Sequence[str]) -> list[float]:
+        """Of the labels' probability as the next token."""
+        if logits is None or not labels:
+            return []
+        shares = torch.stack([logits[self._spellings(label)].logsumexp(0) for label in labels]).double().softmax(0)
         if shares.isnan().any():
             raise StageError("the chat model's scores are not numbers; try precision=fp32")
         return list(shares.tolist())
