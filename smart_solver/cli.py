@@ -48,6 +48,8 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 def _stage(every_problem: bool = False) -> Iterator[None]:
     """Sends progress to standard error, and turns what a user can act on into a message and an exit code."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # It asks the user to install a CPU kernel that `hub.load_weights` turns off.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     log, handler = logging.getLogger("smart_solver"), BarSafeHandler()
     log.setLevel(logging.INFO if is_lead() else logging.WARNING)
     log.addHandler(handler)
