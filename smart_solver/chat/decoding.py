@@ -53,17 +53,19 @@ class Row:
         if best in self._labels and not self.replies:
             self.last_label = len(self._writing), logits.clone()
         if best in self._stops:
-            self._end_reply(cut=False)
+            self._end_reply(logits, cut=False)
             return self._forced.popleft() if self._forced else best
         self._writing.append(best)
         if len(self._writing) == self._limits[len(self.replies)]:
-            self._end_reply(cut=True)
+            self._end_reply(logits, cut=True)
         return best
 
-    def _end_reply(self, cut: bool) -> None:
+    def _end_reply(self, logits: Tensor, cut: bool) -> None:
         self.replies.append((self._writing, cut))
         self._writing = []
-        if not self.done:
+        if self.done:
+            self.last_logits = logits.clone()
+        else:
             self._forced.extend(self._bridge(len(self.replies) - 1, self.replies[-1][0]))
 
 
@@ -89,9 +91,6 @@ def decode_rows(
         scores = logits_processor(input_ids, logits.clone())
         best = (_sample(scores, rows) if generation_config.do_sample else scores.argmax(-1)).tolist()
         tokens = [row.advance(token, own) for row, token, own in zip(rows, best, logits, strict=True)]
-        for index, row in enumerate(rows):
-            if row.done and row.last_logits is None:
-                row.last_logits = logits[index].clone()
         input_ids = torch.cat([input_ids, input_ids.new_tensor(tokens)[:, None]], dim=1)
         live = [place for place, index in enumerate(running.tolist()) if not rows[index].done]
         if not live:
