@@ -89,6 +89,7 @@ class ChatSettings:
     """A vision-language chat model, in this process or on a server."""
 
     model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    adapter: str | None = None
     quantize: Quantize = "none"
     picture_size: int = bounded(512, 28, 4096)
     batch_size: int = bounded(64, 1)

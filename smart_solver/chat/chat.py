@@ -110,7 +110,7 @@ class Chat:
             with timed(LOADING), if_out_of_memory(chat.memory_advice):
                 from smart_solver.chat.local import LocalChat
 
-                self._local = LocalChat(chat.model, self._machine, chat.batch_size, chat.quantize)
+                self._local = LocalChat(chat.model, self._machine, chat.batch_size, chat.quantize, chat.adapter)
         return self._local
 
     def server(self) -> "ServerChat":

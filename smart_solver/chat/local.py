@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor, BatchFeature
 
+from smart_solver.chat.adapters import load_adapter
 from smart_solver.chat.conversation import LazyPicture, Message, Options, Reply, Request, Turn, as_text, message
 from smart_solver.chat.decoding import Row, decode_rows
 from smart_solver.config import Quantize
@@ -31,7 +32,9 @@ NO_OPTIONS = Options()
 class LocalChat:
     """Works in batches, which halve when memory runs out."""
 
-    def __init__(self, name: str, machine: Machine, batch_size: int, quantize: Quantize = "none") -> None:
+    def __init__(
+        self, name: str, machine: Machine, batch_size: int, quantize: Quantize = "none", adapter: str | None = None
+    ) -> None:
         self.processor = hub.load(AutoProcessor, name)
         if not hasattr(self.processor, "image_processor") or not self.processor.chat_template:
             raise InputError(
@@ -42,6 +45,8 @@ class LocalChat:
         self.model = hub.load_weights(AutoModelForImageTextToText, name, **hub.quantized(quantize, machine))
         if self.model.config.is_encoder_decoder:
             raise InputError(f"{name}: an encoder-decoder model cannot carry a conversation here; use a server for it")
+        if adapter:
+            load_adapter(self.model, adapter)
         self._machine, self._batches = machine, Batches(batch_size, f"{name} does not fit; quantize it or use a server")
         self._opened: WeakKeyDictionary[LazyPicture, Image.Image] = WeakKeyDictionary()
 
