@@ -17,7 +17,7 @@ from dataclasses import replace
 import pytest
 
 from smart_solver import pipeline
-from smart_solver.chat import server
+from smart_solver.chat import chat, server
 from smart_solver.config import KEY_VARIABLE, DataSettings
 from smart_solver.data.sources import read_split
 from smart_solver.errors import StageError
@@ -224,6 +224,33 @@ def test_a_job_whose_first_replies_are_useless_stops_and_later_asks_again(ask, m
 
     mock.reply = lambda _: GOOD
     assert choices(ask(puzzles=puzzles)) == [1] * 40
+
+
+def test_a_useless_reply_that_arrives_while_the_job_stops_is_not_kept(ask, mock, puzzles, monkeypatch):
+    """The last puzzle's first reply is held back until the trial has failed, and the job's end until it is read."""
+    many = [replace(puzzle, question=f"Puzzle {number}?") for number, puzzle in enumerate(puzzles[:16])]
+    is_read, cancel = threading.Event(), chat._Job._cancel
+
+    def uselessly(request):
+        if "Puzzle 15?" in json.dumps(request):
+            if len(request["messages"]) > 1:
+                is_read.set()
+                time.sleep(1)  # So it is never judged.
+            mock.released.wait()
+        return GOOD if is_mended else completion("What a nice picture.")
+
+    async def cancel_late(job):
+        mock.released.set()
+        assert await asyncio.to_thread(is_read.wait, 60)
+        await cancel(job)
+
+    mock.reply, is_mended = uselessly, False
+    monkeypatch.setattr(chat._Job, "_cancel", cancel_late)
+    with pytest.raises(StageError, match="stopped early"):
+        ask(puzzles=many)
+
+    is_mended = True
+    assert [found.trace["reasoning"] for found in ask(puzzles=many)] == ["Answer: B"] * 16
 
 
 def test_quick_refusals_do_not_stop_a_job_whose_answers_are_slow(ask, mock, puzzles):

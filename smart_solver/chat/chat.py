@@ -196,6 +196,7 @@ class _Job(Generic[Item, Result]):
                 self._loop.call_soon_threadsafe(self._loop.stop)
                 thread.join()
                 self._loop.close()
+                self._trial.end()
                 self._tell()
 
     def _next_event(self, until: float) -> tuple[int, Result] | str:
@@ -242,10 +243,9 @@ class _Job(Generic[Item, Result]):
         async def take_items() -> None:
             with suppress(_CapReachedError):
                 for position in waiting:
-                    keys: list[bytes] = []
-                    result = await self._work(self._items[position], partial(self._ask, keys))
+                    result = await self._work(self._items[position], partial(self._ask, self._trial.start(position)))
                     deliver = partial(self._events.put, (position, result))
-                    self._trial.judge(position, self._fault(result), keys, deliver)
+                    self._trial.judge(position, self._fault(result), deliver)
                     self._counts["items"] += 1
 
         await asyncio.gather(*(take_items() for _ in range(min(self._under_way, len(self._items)))))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 from smart_solver.chat.replies import ReplyCache
 from smart_solver.config import ChatSettings
@@ -21,10 +22,17 @@ class Trial:
         self._judged = {at * items // size if settings.is_served else at for at in range(size)}
         self.order = sorted(range(items), key=lambda position: position not in self._judged)
         self._passes, self._causes = 0, Counter[str]()
+        self._allowed = settings.failure_limit * len(self._judged)
+        self._under_way: dict[int, list[bytes]] = {}
         self._held: list[tuple[Sequence[bytes], Callable[[], None]]] = []
 
-    def judge(self, position: int, fault: str | None, keys: Sequence[bytes], deliver: Callable[[], None]) -> None:
-        """Takes an item's outcome and its requests' keys. A faulty one is delivered only once the trial is passed."""
+    def start(self, position: int) -> list[bytes]:
+        """The list that the keys of this item's requests are to be added to."""
+        return self._under_way.setdefault(position, [])
+
+    def judge(self, position: int, fault: str | None, deliver: Callable[[], None]) -> None:
+        """Takes an item's outcome. A faulty one is delivered only once the trial is passed."""
+        keys = self._under_way.pop(position)
         if position in self._judged:
             # A rerun may hold nothing but the items that always fail.
             if fault and not self._cache.is_known_fault(keys[0]):
@@ -35,18 +43,24 @@ class Trial:
             self._held.append((keys, deliver))
         else:
             deliver()
-        allowed = self._settings.failure_limit * len(self._judged)
-        if self._causes.total() > allowed:
+        if self._has_failed:
             raise self._stop()
-        while self._held and len(self._judged) - self._passes <= allowed:
+        while self._held and len(self._judged) - self._passes <= self._allowed:
             keys, deliver = self._held.pop()
             self._cache.note_fault(keys[0])
             deliver()
 
-    def _stop(self) -> StageError:
-        for keys, _ in self._held:  # A repaired server must be asked again.
-            for key in keys:
+    def end(self) -> None:
+        """Call it when no more replies can arrive. After a failed trial, a repaired server must be asked again."""
+        if self._has_failed:
+            for key in chain(*self._under_way.values(), *(keys for keys, _ in self._held)):
                 self._cache.forget(key)
+
+    @property
+    def _has_failed(self) -> bool:
+        return self._causes.total() > self._allowed
+
+    def _stop(self) -> StageError:
         causes = (f"  {count}: {cause}" for cause, count in self._causes.most_common(3))
         return StageError(
             "\n".join(
