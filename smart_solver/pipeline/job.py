@@ -147,9 +147,10 @@ def start_solver(
     """Starts or joins the ranks, and makes the solver for these puzzles. No weights are loaded yet."""
     from smart_solver.runtime.machine import choose_machine
     from smart_solver.solvers.base import make_solver
+    from smart_solver.training.batches import global_batch_size
 
-    machine, train = choose_machine(settings, devices), settings.train
-    train.global_batch_size = train.global_batch_size or train.batch_size * machine.ranks.size
+    machine = choose_machine(settings, devices)
+    settings.train.global_batch_size = global_batch_size(settings, machine.ranks)
     with closing(make_solver(run, settings, machine)) as solver:
         solver.features.use(keys, *splits)
         solver.check([puzzle for split in splits for puzzle in split])

@@ -44,6 +44,7 @@ from smart_solver.runtime.ranks import Ranks
 from smart_solver.runtime.timing import Timing, recording, timed
 from smart_solver.solvers.base import ANSWERING, Solver, Work, make_solver
 from smart_solver.training import stages
+from smart_solver.training.batches import global_batch_size
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ def try_stages(
     """`unopened` holds a stand-in key for each picture that has not been checked yet."""
     settings, machine = job.settings, choose_machine(job.settings, devices)
     ranks, train = machine.ranks, settings.train
-    train.global_batch_size = train.global_batch_size or train.batch_size * ranks.size
+    train.global_batch_size = global_batch_size(settings, ranks)
     hub.pin_models(settings)
     job.facts["members"] = member_ids(settings)
     blank = {puzzle.picture for puzzle in job.puzzles if puzzle.text_only}
