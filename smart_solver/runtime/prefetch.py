@@ -3,8 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from itertools import islice
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -33,26 +32,3 @@ def ahead(
             yield pending.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-
-
-def as_finished(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[tuple[Item, Result]]:
-    """Each item with its result, in any order. After a failure no item is started, and those under way still arrive."""
-    pool, waiting, failures = ThreadPoolExecutor(threads), iter(items), list[BaseException]()
-    running: dict[Future[Result], Item] = {}
-    try:
-        while True:
-            running |= {
-                pool.submit(work, item): item for item in islice(waiting, 0 if failures else threads - len(running))
-            }
-            if not running:
-                break
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                item = running.pop(future)
-                if failure := future.exception():
-                    failures.append(failure)
-                else:
-                    yield item, future.result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-    if failures:
-        raise failures[0]
