@@ -15,6 +15,7 @@ sam:
   grid: 16
 solver:
   instructblip: Salesforce/instructblip-flan-t5-xl
+  routing: zero-shot
   calibrate_router: false
   value_rule: nearest
   batch_size: 32

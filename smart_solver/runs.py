@@ -43,6 +43,8 @@ EARLIER_DEFAULTS: dict[str, Any] = {
     "data.extra.splits": ["all"],
     "solver.top_k": 0,
     "solver.failure_limit": 1.0,
+    "solver.routing": "zero-shot",
+    "precision": "bf16-on-gpu",
 }
 """What these settings were before they got today's default. A run's record lists those that it was begun after."""
 
@@ -264,6 +266,10 @@ class Run:
                 raise InputError(f"{self.folder}: it has no trained {model} model; `smart-solver train` makes one")
             if solver.uses_best_weights() and not has_best and not self.settings().solver.uses_best_weights():
                 raise InputError(f"solver.checkpoint=best: {self.folder} has no {model} model chosen by validation")
+        if lacking := [name for name in solver.files() if not (self.folder / name).exists()]:
+            raise InputError(
+                f"{self.folder}: it has no {lacking[0]}, which `smart-solver train` makes for these settings"
+            )
 
     def save_weights(self, model: str, tensors: Mapping[str, "Tensor"], best: bool = False) -> None:
         from safetensors.torch import save
@@ -282,12 +288,7 @@ class Run:
             self.checkpoint(model).unlink(missing_ok=True)
 
     def load_weights(self, model: str, best: bool = False) -> dict[str, "Tensor"]:
-        from safetensors.torch import load_file
-
-        try:
-            return load_file(path := self.chosen_weights(model, best))
-        except SafetensorError as error:
-            raise InputError(f"{path}: damaged ({error}); delete it and train again") from error
+        return load_tensors(self.chosen_weights(model, best))
 
 
 class UntrainedRun(Run):
@@ -302,6 +303,16 @@ class UntrainedRun(Run):
 
     def settings(self, overrides: Sequence[str] = ()) -> Settings:
         return load_settings(self._config, overrides)
+
+
+def load_tensors(path: Path) -> dict[str, "Tensor"]:
+    """A file that training wrote."""
+    from safetensors.torch import load_file
+
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise InputError(f"{path}: damaged ({error}); delete it and train again") from error
 
 
 def has_failed(prediction: Prediction) -> bool:

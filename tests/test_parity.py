@@ -109,7 +109,7 @@ def test_the_routers_one_position_scores_as_whole_answers_of_one_token(routed, p
     batch = key.load(router_prompts(key.prompter, [puzzles[0], puzzles[-1]]))
     letters = [replace(example, answers=[answer[:1] for answer in example.answers]) for example in batch.examples]
     torch.testing.assert_close(
-        torch.stack(list(solver.router.rank_skills(batch))), key.rank(letters, key.encode(batch))[0]
+        torch.stack(list(solver.zero_shot_router.rank_skills(batch))), key.rank(letters, key.encode(batch))[0]
     )
 
 

@@ -44,7 +44,7 @@ def test_a_repeated_option_is_never_chosen_over_its_first(routed, puzzles, routi
 
 def test_the_router_is_the_key_model_and_its_skill_picks_the_model(routed, puzzles, monkeypatch):
     solver = routed()
-    rank, wanted = solver.router.rank_skills, [Skill.ALGEBRA, Skill.PATH]
+    rank, wanted = solver.zero_shot_router.rank_skills, [Skill.ALGEBRA, Skill.PATH]
 
     def favour_the_wanted(batch):
         [scores] = rank(batch)
@@ -52,7 +52,7 @@ def test_the_router_is_the_key_model_and_its_skill_picks_the_model(routed, puzzl
         scores[list(SKILLS).index(wanted.pop(0))] = 1
         return [scores]
 
-    monkeypatch.setattr(solver.router, "rank_skills", favour_the_wanted)
+    monkeypatch.setattr(solver.zero_shot_router, "rank_skills", favour_the_wanted)
     [algebra], [path] = solver.answer(puzzles[:1]), solver.answer(puzzles[:1])
 
     assert (algebra.trace["routed_skill"], algebra.trace["route"]) == ("algebra", "value")
@@ -62,8 +62,10 @@ def test_the_router_is_the_key_model_and_its_skill_picks_the_model(routed, puzzl
 def test_calibration_cancels_a_liking_for_one_letter(routed, puzzles, monkeypatch):
     def skills(calibrate, liking):
         solver = routed(f"solver.calibrate_router={calibrate}")
-        rank, bonus = solver.router.rank_skills, torch.eye(8)[0] * liking
-        monkeypatch.setattr(solver.router, "rank_skills", lambda batch: [scores + bonus for scores in rank(batch)])
+        rank, bonus = solver.zero_shot_router.rank_skills, torch.eye(8)[0] * liking
+        monkeypatch.setattr(
+            solver.zero_shot_router, "rank_skills", lambda batch: [scores + bonus for scores in rank(batch)]
+        )
         return [p.trace["routed_skill"] for p in solve(solver, puzzles[::8], "zero-shot")]
 
     assert set(skills(False, 30)) == {"counting"}

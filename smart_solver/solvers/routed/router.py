@@ -29,23 +29,20 @@ SKILLS = {
 NO_PUZZLE = Puzzle(source="", id="", group="", question="", options=())
 
 
-class Router:
+class ZeroShotRouter:
     """It sees the ViT's tokens and the question, but no SAM tokens, caption or options."""
 
     def __init__(self, key: Expert, calibrates: bool, batches: Batches) -> None:
         self._key, self._calibrates, self._batches = key, calibrates, batches
 
     def route(self, puzzles: Sequence[Puzzle], pictures: Sequence[Tensor]) -> list[dict[str, Any]]:
-        """For each puzzle's trace: its model, the skill that was named, and the probability of the value model's."""
+        """For each puzzle's trace."""
         scores = self._scores(puzzles, pictures)
         if self._calibrates:
             scores -= self._letter_bias
         skills = [list(SKILLS)[index] for index in scores.argmax(1).tolist()]
         of_value = scores.softmax(1)[:, [skill.expert == "value" for skill in SKILLS]].sum(1).tolist()
-        return [
-            {"route": skill.expert, "routed_skill": skill.value, "value_share": round(probability, 3)}
-            for skill, probability in zip(skills, of_value, strict=True)
-        ]
+        return list(map(route_trace, skills, of_value))
 
     def rank_skills(self, batch: Batch) -> list[Tensor]:
         """[skills] for each puzzle: the log-likelihood of each skill's letter, from a single decoder position."""
@@ -64,6 +61,11 @@ class Router:
         examples = router_prompts(self._key.prompter, puzzles)
         scores = dict(self._key.by_length(self.rank_skills, examples, pictures, self._batches))
         return torch.stack([scores[position] for position in range(len(puzzles))])
+
+
+def route_trace(skill: Skill, of_value: float) -> dict[str, Any]:
+    """The skill that a router named, its model, and the router's probability for the value model."""
+    return {"route": skill.expert, "routed_skill": skill.value, "value_share": round(of_value, 3)}
 
 
 def router_prompts(prompter: Prompter, puzzles: Sequence[Puzzle]) -> list[Example]:

@@ -1,9 +1,12 @@
 """The routed solver's settings, and which puzzles belong to which of its two models."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, Literal
+
+from safetensors import SafetensorError, safe_open
 
 from smart_solver.config import ModelSetting, Quantize, bounded
 from smart_solver.errors import InputError
@@ -11,8 +14,10 @@ from smart_solver.evaluation.values import number_in
 from smart_solver.puzzle import Puzzle
 from smart_solver.solvers.t5.settings import T5Settings
 
-Routing = Literal["zero-shot", "soft", "key", "value", "true-skill"]
+Routing = Literal["learned", "zero-shot", "soft", "key", "value", "true-skill"]
 
+ROUTER = "router.safetensors"
+"""The learned router. It has no tensors if there were no skills to learn from. Its metadata has its validation."""
 T5_LAYERS = ("q", "k", "v", "o", "wi", "wi_0", "wi_1", "wo")
 HEAD_OPTIONS = 9
 """The outputs of the MLP head. Stored weights have this many."""
@@ -59,7 +64,7 @@ class RoutedSettings(T5Settings):
     parts: PartsSettings = field(default_factory=PartsSettings)
     lora: LoraSettings = field(default_factory=LoraSettings)
     quantize: Quantize = "none"
-    routing: Routing = "zero-shot"
+    routing: Routing = "learned"
     train_on: Literal["own", "all"] = "own"
     head: Literal["text", "mlp"] = "text"
     calibrate_router: bool = True
@@ -77,6 +82,9 @@ class RoutedSettings(T5Settings):
 
     def weights(self) -> list[str]:
         return [self.routing] if self.routing in ("key", "value") else ["key", "value"]
+
+    def files(self) -> list[str]:
+        return [ROUTER] if self.routing == "learned" else []
 
     def free_when_answering(self) -> tuple[str, ...]:
         own = ("quantize", "routing", "calibrate_router", "value_", "generate_values")
@@ -126,7 +134,16 @@ class RoutedSettings(T5Settings):
             self.parts = PartsSettings()
 
     def notes(self, folder: Path) -> list[str]:
-        return [f"It answers with {self.routing} routing."]
+        notes = [f"It answers with {self.routing} routing."]
+        with suppress(OSError, SafetensorError), safe_open(folder / ROUTER, "numpy") as router:
+            if self.routing == "learned" and not router.keys():
+                return ["It answers with zero-shot routing: a learned router needs training skills of both models."]
+            if figures := router.metadata():
+                notes.append(
+                    f"Of {figures['puzzles']} validation puzzles, the learned router sends {figures['learned']} "
+                    f"to the right model, and the paper's zero-shot router {figures['zero-shot']}."
+                )
+        return notes
 
 
 def _suits(model: str, puzzle: Puzzle) -> bool:

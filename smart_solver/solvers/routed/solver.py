@@ -7,19 +7,26 @@ from functools import cached_property
 from typing import Any, cast
 
 import torch
+from safetensors.torch import save
 from torch import Tensor
 
 from smart_solver.features.vit import VitCache
 from smart_solver.puzzle import Detail, Prediction, Puzzle
+from smart_solver.runs import load_tensors
+from smart_solver.runtime.files import write_atomically
 from smart_solver.runtime.memory import if_out_of_memory
 from smart_solver.solvers.base import Answers, Solver
 from smart_solver.solvers.routed import parts
 from smart_solver.solvers.routed.experts import Classifier, Expert
+from smart_solver.solvers.routed.learned_router import LearnedRouter, question_states, training_sample
 from smart_solver.solvers.routed.model import FusedInstructBlip
-from smart_solver.solvers.routed.router import Router
-from smart_solver.solvers.routed.settings import RoutedSettings, Routing
+from smart_solver.solvers.routed.router import ZeroShotRouter
+from smart_solver.solvers.routed.settings import ROUTER, RoutedSettings, Routing
 from smart_solver.solvers.t5.prompts import Prompter
 from smart_solver.solvers.t5.solver import T5Solver
+
+ROUTERS_COMPARED_ON = 256
+"""The most validation puzzles that both routers are tried on."""
 
 
 class RoutedSolver(T5Solver[RoutedSettings]):
@@ -29,6 +36,10 @@ class RoutedSolver(T5Solver[RoutedSettings]):
         experts = self.build()
         for name in self.run.untrained(self.config):
             experts[name].fit(self.config.puzzles_of(name, train), self.config.puzzles_of(name, val), self.run)
+        if len(experts) == 2 and self.machine.ranks.is_lead:  # With any routing, so that `predict` can compare them.
+            experts["key"].restore_from(self.run)
+            self._fit_router(experts["key"], train, val)
+        self.machine.ranks.barrier()
 
     def load(self) -> None:
         self.use(self.build())
@@ -89,15 +100,43 @@ class RoutedSolver(T5Solver[RoutedSettings]):
         return VitCache(model, *parts.vit_sizes(self.config), self.settings, self.machine)
 
     @cached_property
-    def router(self) -> Router:
-        return Router(self.experts["key"], self.config.calibrate_router, self.batches)
+    def zero_shot_router(self) -> ZeroShotRouter:
+        return ZeroShotRouter(self.experts["key"], self.config.calibrate_router, self.batches)
+
+    @cached_property
+    def learned_router(self) -> LearnedRouter | None:
+        """None if there were no skills to learn from."""
+        return LearnedRouter(weights) if (weights := load_tensors(self.run.folder / ROUTER)) else None
+
+    @torch.no_grad()
+    def _fit_router(self, key: Expert, train: Sequence[Puzzle], val: Sequence[Puzzle]) -> None:
+        """Saves the learned router, with how many validation puzzles it and the zero-shot one route rightly."""
+        weights, figures = dict[str, Tensor](), None
+        if sample := training_sample(train, self.settings.seed):
+            router = LearnedRouter.fit(question_states(key, sample, self.batches), [p.skill for p in sample if p.skill])
+            weights, held = dict(router.weights), [puzzle for puzzle in val if puzzle.skill]
+            if held := held[:: 1 + len(held) // ROUTERS_COMPARED_ON]:
+                zero_shot = ZeroShotRouter(key, self.config.calibrate_router, self.batches)
+                routes = {
+                    "learned": router.route(question_states(key, held, self.batches)),
+                    "zero-shot": zero_shot.route(held, list(map(key.load_picture, held))),
+                }
+                figures = {name: str(_routed_right(held, own)) for name, own in routes.items()}
+                figures["puzzles"] = str(len(held))
+        write_atomically(self.run.folder / ROUTER, save(weights, figures))
 
     def _route(self, puzzles: Sequence[Puzzle], pictures: Sequence[Tensor]) -> list[dict[str, Any]]:
         if self.config.routing == "true-skill":
             return [{"route": puzzle.skill and puzzle.skill.expert} for puzzle in puzzles]
         if self.config.routing in ("key", "value"):
             return [{"route": self.config.routing}] * len(puzzles)
-        return self.router.route(puzzles, pictures)
+        if self.config.routing == "learned" and self.learned_router:
+            return self.learned_router.route(question_states(self.experts["key"], puzzles, self.batches))
+        return self.zero_shot_router.route(puzzles, pictures)
+
+
+def _routed_right(puzzles: Sequence[Puzzle], routes: Sequence[dict[str, Any]]) -> int:
+    return sum(route["route"] == (p.skill and p.skill.expert) for p, route in zip(puzzles, routes, strict=True))
 
 
 def _blend(key: Prediction, value: Prediction) -> Prediction:
