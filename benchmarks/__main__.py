@@ -3,7 +3,7 @@
 import gc
 import random
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +13,7 @@ import transformers
 import typer
 from typer import Argument, Option
 
-from benchmarks import answering, features, paper_size, training
+from benchmarks import answering, features, paper_size, precision, routing, training
 from benchmarks.bench import Bench, Sizes
 from benchmarks.scale import scale
 from smart_solver import pipeline
@@ -32,8 +32,12 @@ STAGES: dict[str, Callable[[Bench], None]] = {
     "answering": answering.answering,
     "ranking": answering.ranking,
     "training": training.training,
+    "sorting": training.sorting,
+    "precision": precision.precision,
+    "routing": routing.routing,
     "challenge": paper_size.challenge,
 }
+USUAL = ["captions", "sam", "answering", "ranking", "training"]
 SMALL = Sizes(alone=2, plain_batch=32, captions=64, sam=1, answers=154, training=128, validation=26)
 PAPER_ON_A_GPU = Sizes(alone=1, plain_batch=128, captions=256, sam=128, answers=256, training=512, validation=32)
 PAPER_ON_A_CPU = Sizes(alone=1, plain_batch=2, captions=2, sam=1, answers=2, training=1, validation=1, repeats=1)
@@ -45,12 +49,21 @@ Repeats = Annotated[int | None, Option(min=1, help="Timings of each rival.", sho
 
 
 @app.command()
-def small(data: Data, stages: Stages = None, repeats: Repeats = None, cache: Path = Path("build/cache")) -> None:
+def small(
+    data: Data,
+    stages: Stages = None,
+    repeats: Repeats = None,
+    cache: Path = Path("build/cache"),
+    peer: Annotated[
+        list[str] | None, Option(help="A running server with the captioner, as http://HOST:PORT/v1.")
+    ] = None,
+    overrides: Annotated[list[str] | None, Option("--set", help="A setting, as key=value.")] = None,
+) -> None:
     """The small preset's pretrained models. The cache keeps captions, SAM tokens and a run to answer with."""
-    settings = load_settings("small", [f"cache.dir={cache}", f"data.path={data}/smart101-sample", "data.per_root=2"])
-    stages = stages or list(STAGES)[:-1]
+    own = [f"cache.dir={cache}", f"data.path={data}/smart101-sample", "data.per_root=2"]
+    settings, stages = load_settings("small", [*own, *(overrides or ())]), stages or USUAL
     trained = pipeline.run(settings, cache / "run").run if "answering" in stages else None
-    _run(settings, SMALL, _puzzles(data, per_root=2), stages, repeats, trained)
+    _run(settings, SMALL, _puzzles(data, settings.data.per_root), stages, repeats, trained, peer or [])
 
 
 @app.command()
@@ -58,7 +71,7 @@ def paper(data: Data, stages: Stages = None, repeats: Repeats = None) -> None:
     """The paper's sizes with random weights, in 30 GB of temporary files. A CPU takes one step and one prediction."""
     settings = load_settings("paper", ["device=auto", "solver.value_tokens=4"])  # A random model never ends its value.
     if choose_machine(settings).is_gpu:
-        _run(settings, PAPER_ON_A_GPU, _puzzles(data), stages or list(STAGES), repeats)
+        _run(settings, PAPER_ON_A_GPU, _puzzles(data), stages or [*USUAL, "challenge"], repeats)
     else:
         settings.precision = "fp32"  # Many CPUs only emulate bf16, and far more slowly.
         settings.train = replace(settings.train, epochs=1, batch_size=1, global_batch_size=1, warmup=0)
@@ -85,12 +98,15 @@ def _run(
     stages: list[str],
     repeats: int | None,
     trained: Run | None = None,
+    peers: Sequence[str] = (),
 ) -> None:
     if unknown := set(stages) - set(STAGES):
         raise typer.BadParameter(f"no stage is called {unknown.pop()}")
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(settings, replace(sizes, repeats=repeats or sizes.repeats), puzzles, Path(scratch), trained)
+        bench = Bench(
+            settings, replace(sizes, repeats=repeats or sizes.repeats), puzzles, Path(scratch), trained, peers
+        )
         bench.compiles = bench.machine.can_compile
         card = f"{torch.cuda.get_device_name()}, " if bench.machine.is_gpu else ""
         print(

@@ -43,6 +43,8 @@ class Bench:
     scratch: Path
     trained: Run | None = None
     """Weights to answer with. An untrained value model rambles on to its token limit."""
+    peers: Sequence[str] = ()
+    """The addresses of servers to caption beside."""
     compiles: bool = False
     """Whether to time compiled SAM too, which long jobs take."""
 

@@ -1,52 +1,79 @@
 """Captions and SAM tokens. Every rival starts from the picture's file."""
 
+import copy
+import tempfile
 from dataclasses import replace
+from functools import partial
 
 import torch
-from transformers import SamImageProcessor, SamModel
+from transformers import AutoModelForImageTextToText, SamImageProcessor, SamModel
 
 from benchmarks.bench import Bench
 from benchmarks.stock_chat import Tokens, stock_conversations
 from benchmarks.timing import Rival, count_flops, race
 from smart_solver.chat.conversation import LazyPicture
 from smart_solver.chat.local import LocalChat
-from smart_solver.features.captions import caption_turns, lazy_pictures
+from smart_solver.errors import StageError
+from smart_solver.features.captions import Captions, caption_turns, lazy_pictures
 from smart_solver.features.sam import SamEncoder
 from smart_solver.runtime import hub
 from smart_solver.runtime.pictures import prepare_picture
 from smart_solver.runtime.prefetch import chunks
 
+OURS, ALONE, BATCHED = "smart-solver", "Stock, one at a time", "Stock, in a batch (timed once)"
+
 
 def captions(bench: Bench) -> None:
+    """Beside stock transformers at equal precision, or else beside the peers, whose ratios are then to the first."""
     settings, sizes = bench.settings.captions, bench.sizes
     chat, turns = LocalChat(settings.model, bench.machine, settings.batch_size), caption_turns(settings)
     pictures = lazy_pictures(bench.pictures(sizes.captions), bench.settings)
-    said: dict[int, list[list[Tokens]]] = {}
-
-    def stock(some: list[LazyPicture], size: int) -> None:
-        batches = ([picture() for picture in batch] for batch in chunks(some, size))
-        said[size] = [row for batch in batches for row in stock_conversations(chat.model, chat.processor, batch, turns)]
+    said: dict[str, list[list[Tokens]]] = {}
+    written: dict[str, int] = {}
 
     def ours(some: list[LazyPicture]) -> None:
-        said[0] = [[reply.tokens for reply in replies] for replies in chat.converse(some, turns)]
+        said[OURS] = [[reply.tokens for reply in replies] for replies in chat.converse(some, turns)]
+        written[OURS] = sum(len(reply) for replies in said[OURS] for reply in replies)
 
-    def agreement(size: int) -> str:
-        return f"{sum(a == b for a, b in zip(said[0], said[size], strict=False))} of {len(said[size])}"
+    def stock(name: str, some: list[LazyPicture], size: int) -> None:
+        batches = ([picture() for picture in batch] for batch in chunks(some, size))
+        said[name] = [row for batch in batches for row in stock_conversations(model, chat.processor, batch, turns)]
+        written[name] = sum(len(reply) for replies in said[name] for reply in replies)
+
+    def peer(url: str) -> None:
+        written[url] = _served_captions(bench, url)
+
+    def notes() -> str:
+        tokens = (f"{r.name} {written[r.name] / r.items * r.rate:.1f}" for r in (*rivals, fast))
+        equal = (
+            f"{name}: {sum(a == b for a, b in zip(said[OURS], own, strict=False))} of {len(own)} have our tokens."
+            for name, own in said.items()
+            if name != OURS
+        )
+        return " ".join([bench.share(flops, fast.rate), f"Tokens a second: {'; '.join(tokens)}.", *equal])
 
     flops = count_flops(lambda: ours(pictures[: sizes.alone])) / sizes.alone  # Also the warm-up.
-    batch = pictures[: sizes.plain_batch]
-    fast = Rival("smart-solver", len(pictures), lambda: ours(pictures))
-    race(
-        "Captions",
-        Rival("Stock, one at a time", sizes.alone, lambda: stock(pictures[: sizes.alone], 1)),
-        Rival("Stock, in a batch (timed once)", len(batch), lambda: stock(batch, len(batch)), once=True),
-        fast,
-        repeats=sizes.repeats,
-        notes=lambda: (
-            f"{bench.share(flops, fast.rate)} The tokens equal those of {agreement(1)} stock captions written alone, "
-            f"and of {agreement(len(batch))} written in a batch."
-        ),
-    )
+    fast = Rival(OURS, len(pictures), lambda: ours(pictures))
+    if not (rivals := [Rival(url, len(pictures), partial(peer, url)) for url in bench.peers]):
+        model = hub.load(AutoModelForImageTextToText, settings.model, **hub.quantized("none", bench.machine))
+        batch = pictures[: sizes.plain_batch]
+        rivals = [
+            Rival(ALONE, sizes.alone, lambda: stock(ALONE, pictures[: sizes.alone], 1)),
+            Rival(BATCHED, len(batch), lambda: stock(BATCHED, batch, len(batch)), once=True),
+        ]
+    race("Captions", *rivals, fast, repeats=sizes.repeats, notes=notes)
+
+
+def _served_captions(bench: Bench, url: str) -> int:
+    """Captions the pictures through the product's own client, into an empty cache. Returns the tokens written."""
+    settings = copy.deepcopy(bench.settings)
+    settings.cache.dir, server = tempfile.mkdtemp(dir=bench.scratch), settings.captions.server
+    server.url, server.concurrency, server.timeout = url, bench.sizes.captions, 3600
+    captioner = Captions(settings, bench.machine)
+    pictures = {number.to_bytes(4): path for number, path in enumerate(bench.pictures(bench.sizes.captions))}
+    if not all(key in pictures for batch in captioner.compute(pictures) for key in batch):
+        raise StageError(f"{url} failed on some pictures")
+    return captioner.chat.spent["completion"]
 
 
 def sam(bench: Bench) -> None:

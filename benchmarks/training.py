@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from lightning import Callback, Trainer
@@ -20,6 +21,7 @@ from smart_solver.runtime.memory import Batches
 from smart_solver.runtime.prefetch import ahead, chunks
 from smart_solver.solvers.routed.experts import Expert
 from smart_solver.solvers.t5.prompts import Example
+from smart_solver.training import batches as training_batches
 from smart_solver.training.batches import Steps
 from smart_solver.training.fit import fit
 
@@ -60,6 +62,27 @@ def training(bench: Bench) -> None:
     plain = Rival("Stock: from pixels, random batches", items, partial(timed, "stock"), partial(restart, "stock"))
     title = f"Training, {settings.train.epochs} epochs in batches of {settings.train.batch_size}"
     race(title, plain, fast, repeats=sizes.repeats, notes=notes)
+
+
+def sorting(bench: Bench) -> None:
+    """Whether batches sorted by length learn less than random ones. Nothing is timed."""
+    sizes = bench.sizes
+    train, val = bench.puzzles[: sizes.training], bench.puzzles[sizes.training :]
+    solver = bench.solver([*train, *val], routing="key")
+    expert, start = solver.experts["key"], Run(bench.scratch / "start")
+    start.save_weights("key", expert.trained)
+    expert.prepare(val)
+    print(f"\n### Loss on {len(val)} held-out puzzles\n\n| Batches | Mean | By seed |\n| --- | --- | --- |")
+    for name, window in (("Sorted", training_batches.WINDOW_STEPS), ("Random", 1)):
+        losses = []
+        for solver.settings.seed in range(sizes.repeats):
+            expert.restore_from(start)
+            with patch.object(training_batches, "WINDOW_STEPS", window):
+                fit(expert, train, [], solver.run, solver.settings, bench.machine)
+            losses.append(_validation_loss(expert, val))
+        print(
+            f"| {name} | {statistics.fmean(losses):.3f} | {', '.join(f'{loss:.3f}' for loss in losses)} |", flush=True
+        )
 
 
 class _Clock(Callback):
@@ -105,9 +128,8 @@ def _stock_loss(expert: Expert, examples: Sequence[Example], pixels: torch.Tenso
 @torch.no_grad()
 def _validation_loss(expert: Expert, puzzles: Sequence[Puzzle]) -> float:
     expert.model.eval()
-    batches = chunks(puzzles, expert.settings.train.batch_size)
-    losses = [float(_stock_loss(expert, examples_of(expert, b), pixels_of(expert, b))) for b in batches]
-    return statistics.fmean(losses, list(map(len, batches)))
+    loaded = (expert.load(examples_of(expert, some)) for some in chunks(puzzles, expert.settings.train.batch_size))
+    return float(torch.cat(list(map(expert.losses, loaded))).mean())
 
 
 def _flops_each(expert: Expert, puzzles: Sequence[Puzzle]) -> float:

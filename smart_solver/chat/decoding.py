@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from transformers import Cache, GenerationConfig
 
+from smart_solver.chat.kv_cache import grow_in_blocks
+
 DROP_SHARE = 8
 """Dropping rows copies the cache, so it waits until one row in this many has finished."""
 
@@ -99,10 +101,13 @@ def decode_rows(
     input_ids = _without_padding(input_ids, state.get("attention_mask"))
     running = torch.arange(len(rows), device=input_ids.device)
     written: Tensor | None = None  # [batch, vocabulary]
-    unfinished = set(range(len(rows)))
+    unfinished, is_prompt = set(range(len(rows))), True
     while True:
         outputs = model(**inputs, return_dict=True)
         state = model._update_model_kwargs_for_generation(outputs, state)
+        if is_prompt and input_ids.is_cpu and model.is_backend_compatible():
+            grow_in_blocks(state, input_ids)  # On a GPU its mask would rule out the fastest attention.
+        is_prompt = False
         # Logits processors may keep something for each row, so they go on seeing the dropped rows, as zeros.
         logits = outputs.logits[:, -1].float()
         logits = logits.new_zeros(len(rows), logits.shape[1]).index_copy_(0, running, logits)

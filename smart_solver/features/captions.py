@@ -48,7 +48,7 @@ class Captions(Feature):
 
     def __init__(self, settings: Settings, machine: Machine) -> None:
         self._settings, self._config = settings, settings.captions
-        self._chat, self._options = Chat(self._config, settings, machine), Options.of(self._config)
+        self.chat, self._options = Chat(self._config, settings, machine), Options.of(self._config)
         super().__init__(Store(settings.cache.dir, "captions", caption_recipe(settings, machine)))
 
     @property
@@ -66,14 +66,14 @@ class Captions(Feature):
     def compute(self, pictures: Mapping[bytes, Path]) -> Entries:
         if self._config.is_served:
             if not pictures:  # The caller wants only the model loaded.
-                self._chat.server()
+                self.chat.server()
             return _counted(self._from_server(pictures), size=1)
         lazy, turns = lazy_pictures(list(pictures.values()), self._settings), caption_turns(self._config)
-        conversations = self._chat.local().converse(lazy, turns, self._options, opening_messages(self._config))
+        conversations = self.chat.local().converse(lazy, turns, self._options, opening_messages(self._config))
         return _counted(zip(pictures, map(_caption, conversations), strict=True), self.batch_size)
 
     def unload(self) -> None:
-        self._chat.close()
+        self.chat.close()
 
     def failure(self, key: bytes) -> str | None:
         if not self._config.is_served or key in self.cache or _failure_key(key) not in self.cache:
@@ -88,7 +88,7 @@ class Captions(Feature):
 
     def _from_server(self, pictures: Mapping[bytes, Path]) -> Iterator[tuple[bytes, Caption | str]]:
         items = list(pictures.items())
-        for at, result in self._chat.each(items, self._converse, _failure_of):
+        for at, result in self.chat.each(items, self._converse, _failure_of):
             if isinstance(result, str):
                 log.warning("%s has no caption: %s", items[at][1], result)
             yield items[at][0], result
@@ -99,7 +99,7 @@ class Captions(Feature):
         messages, replies = opening_messages(self._config), list[Reply]()
         for turn in caption_turns(self._config):
             messages += (Message("user", turn.prompt) if replies else Message("user", turn.prompt, picture, key),)
-            reply = await self._chat.prose(ask, Request(messages, turn.max_tokens, options=self._options))
+            reply = await self.chat.prose(ask, Request(messages, turn.max_tokens, options=self._options))
             if reply.failure:
                 return reply.failure
             replies.append(reply)

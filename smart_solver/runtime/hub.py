@@ -15,6 +15,8 @@ from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidat
 
 from smart_solver.config import Quantize, Settings, model_settings
 from smart_solver.errors import InputError
+from smart_solver.runtime.activations import use_sigmoid_gelu
+from smart_solver.runtime.attention import use_batched_products
 from smart_solver.runtime.cache import Store, digest
 from smart_solver.runtime.files import user_path, write_atomically
 from smart_solver.runtime.machine import Machine
@@ -173,6 +175,9 @@ def load_weights(loader: Any, model: str, **options: Any) -> Any:
         # On some CPUs bitsandbytes repacks 4-bit weights for a kernel that passes no gradient and refuses odd widths.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
+    if network.device.type == "cpu":
+        use_sigmoid_gelu(network)
+        use_batched_products(network)
     return network
 
 

@@ -23,6 +23,7 @@ from smart_solver.runtime.ranks import ALONE, Ranks, join_ranks
 log = logging.getLogger(__name__)
 
 INSTALL = "pip install uv && uv pip install --reinstall --torch-backend=auto torch torchvision"
+CPU_BF16 = ("avx512_bf16", "amx_bf16", "sve_bf16")
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 GLIBC_SETTLED = {M_TRIM_THRESHOLD: 64 * 2**20, M_MMAP_THRESHOLD: 32 * 2**20, M_MMAP_MAX: 65536}
 """Where glibc's self-adjusting limits end up, by mallopt(3). Setting one stops the adjusting."""
@@ -118,8 +119,16 @@ def _why_no_gpu() -> str:
     return f"torch sees no GPU: {cause}.\n{advice}"
 
 
+def has_bf16(gpu: bool) -> bool:
+    """Whether the card, or else the CPU, multiplies bf16 in hardware. Emulating it is many times slower than fp32."""
+    if gpu:
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    has_kernels = torch.backends.cpu.get_cpu_capability().startswith(("AVX512", "SVE"))
+    return has_kernels and any(map(torch.cpu.get_capabilities().get, CPU_BF16))
+
+
 def choose_machine(settings: Settings, devices: Devices | Ranks = "one") -> Machine:
-    """By default a GPU if there is one, in bf16 if the card has it; otherwise the CPU in fp32."""
+    """By default a GPU if there is one, and bf16 if the processor has it."""
     gpu = uses_gpu(settings)
     found = torch.cuda.device_count() if gpu and devices == "found" else 1
     joined = devices if isinstance(devices, Ranks) else ALONE
@@ -129,6 +138,6 @@ def choose_machine(settings: Settings, devices: Devices | Ranks = "one") -> Mach
         torch.cuda.set_device(device)
         # cuDNN plans its attention anew for every length, which triples the time of a decoding step.
         torch.backends.cuda.enable_cudnn_sdp(False)
-    native_bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-    bf16 = settings.precision == "bf16" or (settings.precision == "auto" and native_bf16)
+    takes_bf16 = settings.precision == "auto" or (settings.precision == "bf16-on-gpu" and gpu)
+    bf16 = settings.precision == "bf16" or (takes_bf16 and has_bf16(gpu))
     return Machine(device, torch.bfloat16 if bf16 else torch.float32, ranks)

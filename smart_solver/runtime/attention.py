@@ -1,0 +1,73 @@
+"""Attention in bf16 on a CPU with AVX-512 but no AMX, where batched products beat torch's fused kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+NAME = "batched_products"
+SCORES_AT_ONCE = 2**21
+"""Two heads of a picture of 1,024 patches. Their scores stay in the processor's cache."""
+MANY_QUERIES, KEY_STRIDE = 64, 8
+
+
+def products_are_faster() -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") and not capabilities.get("amx_bf16"))
+
+
+def use_batched_products(network: Any) -> None:
+    """Gives a model of transformers' on the CPU this attention, if that is the faster here and in its precision."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.masking_utils import sdpa_mask
+
+    is_fused = network.config._attn_implementation == "sdpa" and network.is_backend_compatible()
+    if is_fused and network.dtype == torch.bfloat16 and products_are_faster():
+        AttentionInterface.register(NAME, attend)
+        AttentionMaskInterface.register(NAME, sdpa_mask)
+        network.set_attn_implementation(NAME)
+
+
+def attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> Any:
+    """In place of transformers' `sdpa`. `query` is [batch, heads, queries, width].
+
+    `key` and `value` are [batch, groups, keys, width], and the result is [batch, queries, heads, width].
+    """
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    is_plain = (
+        query.is_cpu
+        and not options.get("dropout")
+        and all(options.get(name) is None for name in ("position_bias", "softcap"))
+    )
+    # Training keeps the fused kernel, which does not hold every layer's scores for the backward pass.
+    if not is_plain or torch.is_grad_enabled() or not query.dtype == key.dtype == value.dtype == torch.bfloat16:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    (batch, heads, queries, width), (groups, keys) = query.shape, key.shape[1:3]
+    is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    mask = attention_mask
+    if mask is None and is_causal and queries > 1:
+        mask = query.new_ones(queries, keys, dtype=torch.bool).tril()
+    if mask is not None:
+        mask = torch.where(mask, 0, torch.finfo(query.dtype).min / 2) if mask.dtype == torch.bool else mask
+        mask = mask.to(query.dtype).expand(batch, heads, queries, keys).reshape(batch * groups, -1, keys)
+    # The heads that share a key are folded into the queries' axis, so the KV cache is never repeated.
+    query, key, value = (each.reshape(batch * groups, -1, each.shape[-1]).contiguous() for each in (query, key, value))
+    output, scale = value.new_empty(*query.shape[:2], value.shape[-1]), options.get("scaling") or width**-0.5
+    step = max(1, SCORES_AT_ONCE // (query.shape[1] * keys))
+    for at in (slice(start, start + step) for start in range(0, len(query), step)):
+        scores = _scores(query[at], key[at], scale)
+        torch.bmm((scores if mask is None else scores.add_(mask[at])).softmax(-1), value[at], out=output[at])
+    return output.view(batch, heads, queries, -1).transpose(1, 2).contiguous(), None
+
+
+def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
+    """[groups, queries, keys], less about each query's highest score.
+
+    A softmax ignores that shift. The product adds it before rounding to bf16, so the scores that matter keep their
+    digits, as they do in the fused kernel.
+    """
+    some = key[:, ::KEY_STRIDE].contiguous() if query.shape[1] >= MANY_QUERIES else key
+    return torch.baddbmm(-scale * (query @ some.mT).amax(-1, keepdim=True), query, key.mT, alpha=scale)
