@@ -14,6 +14,7 @@ SOLVERS = {
     "routed": "smart_solver.solvers.routed.settings:RoutedSettings",
     "enigma": "smart_solver.solvers.enigma.settings:EnigmaSettings",
     "reasoner": "smart_solver.solvers.reasoner.settings:ReasonerSettings",
+    "finetune": "smart_solver.solvers.reasoner.finetune.settings:FinetuneSettings",
     "ensemble": "smart_solver.solvers.ensemble.settings:EnsembleSettings",
 }
 """Each `solver.kind`, with its SolverSettings. A settings file can choose among these, and can name no code itself."""
@@ -58,6 +59,7 @@ class DataSettings:
     extra: list[ExtraSettings] = field(default_factory=list)
     remove_leaks: bool = True
     group_duplicates: bool = True
+    unseen_pictures: bool = False
 
 
 @dataclass
@@ -124,10 +126,19 @@ class ChatSettings:
             yield f"{name}.server.reasoning_parser: expected a name, such as qwen3"
         if self.starts_engine and self.quantize != "none":
             yield f"{name}.quantize is for a model in this process; give an engine a quantized model"
+        if self.adapter and server.url:
+            yield f"{name}.adapter cannot be sent to a server; load it there, and give its name as {name}.model"
         if fixed := self.extra.keys() & {"model", "messages", "stream"}:
             yield f"{name}.extra.{min(fixed)}: that field cannot be set"
         if not isinstance(self.extra.get("chat_template_kwargs") or {}, dict):
             yield f"{name}.extra.chat_template_kwargs: expected names with values, as in {{reasoning_effort: low}}"
+
+    def chat_models(self, role: str) -> "dict[str, ModelSetting]":
+        """The model and its adapter, unless a server has them."""
+        if self.server.url:
+            return {}
+        adapter = {f"{role}-adapter": ModelSetting(self, "adapter")} if self.adapter else {}
+        return {role: ModelSetting(self, "model")} | adapter
 
     @property
     def memory_advice(self) -> str:
@@ -205,6 +216,10 @@ class SolverSettings:
         """Whatever else training leaves in the run's folder that answering needs."""
         return []
 
+    def as_trained(self, folder: Path) -> "SolverSettings":
+        """Settings that answer as the run in this folder does and have nothing to train, if its kind has such."""
+        return self
+
     def uses_best_weights(self) -> bool:
         """Whether it answers with the best weights by validation, where there are any, and not the last."""
         return False
@@ -279,7 +294,7 @@ class Settings:
     seed: int = bounded(0, 0, 2**31)
     device: Literal["auto", "cpu", "cuda"] = "auto"
     devices: int | None = bounded(None, 1, 64)
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "bf16-on-gpu"] = "auto"
     shuffle_control: bool = False
     data: DataSettings = field(default_factory=DataSettings)
     cache: CacheSettings = field(default_factory=CacheSettings)
@@ -292,8 +307,8 @@ class Settings:
 def model_settings(settings: Settings) -> dict[str, ModelSetting]:
     """Every pretrained model in use, by its role."""
     found, captions = settings.solver.models(), settings.captions
-    if captions.enabled and not captions.server.url:
-        found["captioner"] = ModelSetting(captions, "model")
+    if captions.enabled:
+        found |= captions.chat_models("captioner")
     if settings.sam.enabled:
         found["sam"] = ModelSetting(settings.sam, "model")
     return found

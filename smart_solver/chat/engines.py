@@ -19,6 +19,7 @@ import psutil
 import torch
 
 from smart_solver.chat import watchdog
+from smart_solver.chat.adapters import merged_in_cache
 from smart_solver.config import ENGINE_VARIABLE, KEY_VARIABLE, ChatSettings, Settings
 from smart_solver.errors import InputError, StageError
 from smart_solver.runtime import hub
@@ -40,7 +41,8 @@ class Engine:
         self._name, self._section = str(chat.server.engine), chat.section
         environment = _environment()
         program = find_program(chat)
-        self.model, self.key = hub.pin(chat.model), secrets.token_hex(16)
+        self.model = merged_in_cache(chat, settings.cache.dir) if chat.adapter else hub.pin(chat.model)
+        self.key = secrets.token_hex(16)
         with socket.create_server((HOST, 0)) as free:
             self._port = free.getsockname()[1]
         self.url = f"http://{HOST}:{self._port}/v1"

@@ -1,16 +1,16 @@
 """A chat model of transformers', run in this process."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor, BatchFeature
+from transformers import AutoModelForImageTextToText, BatchFeature
 
-from smart_solver.chat.adapters import load_adapter
+from smart_solver.chat.adapters import load_adapter, load_processor
 from smart_solver.chat.conversation import LazyPicture, Message, Options, Reply, Request, Turn, as_text, message
 from smart_solver.chat.decoding import Row, decode_rows
 from smart_solver.config import Quantize
@@ -32,16 +32,14 @@ NO_OPTIONS = Options()
 class LocalChat:
     """Works in batches, which halve when memory runs out."""
 
+    cached_inputs: Callable[[list[str], Sequence[Request]], BatchFeature] | None = None
+    """If set, it gives the inputs for some openings and their requests, with the pictures already encoded."""
+
     def __init__(
         self, name: str, machine: Machine, batch_size: int, quantize: Quantize = "none", adapter: str | None = None
     ) -> None:
-        self.processor = hub.load(AutoProcessor, name)
-        if not hasattr(self.processor, "image_processor") or not self.processor.chat_template:
-            raise InputError(
-                f"{name}: not a vision-language chat model (it lacks a picture processor or chat template)"
-            )
+        self.processor = load_processor(name, adapter)
         self.processor.tokenizer.padding_side = "left"
-        _use_one_tile(self.processor.image_processor)
         self.model = hub.load_weights(AutoModelForImageTextToText, name, **hub.quantized(quantize, machine))
         if self.model.config.is_encoder_decoder:
             raise InputError(f"{name}: an encoder-decoder model cannot carry a conversation here; use a server for it")
@@ -61,8 +59,8 @@ class LocalChat:
         opening, bridges = self.script(turns, options, before)
         limits = [turn.max_tokens for turn in turns]
 
-        def encode(batch: Sequence[LazyPicture]) -> BatchFeature:
-            return self._encode([opening] * len(batch), [[picture] for picture in ahead(operator.call, batch)])
+        def prepare(batch: Sequence[LazyPicture]) -> BatchFeature:
+            return encode(self.processor, [opening] * len(batch), [[each] for each in ahead(operator.call, batch)])
 
         def talk(inputs: BatchFeature) -> Iterator[list[Reply]]:
             rows = [Row(lambda turn, _: bridges[turn], limits, self.stops) for _ in inputs["input_ids"]]
@@ -70,7 +68,7 @@ class LocalChat:
             for row in rows:
                 yield [self._reply(opening, tokens, cut) for tokens, cut in row.replies]
 
-        return self._batches.map_prepared(talk, encode, pictures)
+        return self._batches.map_prepared(talk, prepare, pictures)
 
     def ask(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
         """Each request's position with its reply, as soon as that has ended, while the rest of its batch goes on."""
@@ -85,15 +83,18 @@ class LocalChat:
     def _answer(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
         """The labels are read on the reply's own KV cache, so the pictures are encoded once."""
         openings = list(map(self._opening, requests))
-        new = list(dict.fromkeys(p for request in requests for p in request.pictures if p not in self._opened))
-        self._opened.update(dict(zip(new, ahead(operator.call, new), strict=True)))
-        inputs = self._encode(openings, [[self._opened[p] for p in request.pictures] for request in requests])
+        inputs = (self.cached_inputs or self._inputs)(openings, requests)
         rows, lengths = list(map(self._row, requests, openings)), inputs["attention_mask"].sum(1).tolist()
         for at in self._decode(inputs, rows, max(r.max_tokens for r in requests) + CUE_TOKENS, requests[0]):
             tokens, cut = rows[at].replies[0] if requests[at].max_tokens else ([], False)
             reply = self._reply(openings[at], tokens, cut)
             probabilities = self._probabilities(rows[at], reply, requests[at].labels)
             yield at, replace(reply, probabilities=probabilities, prompt_tokens=lengths[at])
+
+    def _inputs(self, openings: list[str], requests: Sequence[Request]) -> BatchFeature:
+        new = list(dict.fromkeys(p for request in requests for p in request.pictures if p not in self._opened))
+        self._opened.update(dict(zip(new, ahead(operator.call, new), strict=True)))
+        return encode(self.processor, openings, [[self._opened[p] for p in request.pictures] for request in requests])
 
     def _row(self, request: Request, opening: str) -> Row:
         def cue_after(_: int, reply: list[int]) -> list[int]:
@@ -110,8 +111,14 @@ class LocalChat:
         return Row(cue_after, limits, self.stops, request.seed, labels, end_thoughts)
 
     def _opening(self, request: Request) -> str:
-        opening = self._render(list(map(self._templated, request.messages)), request.options)
-        return opening if request.max_tokens else opening + _cue(opening, " " * (not opening[-1].isspace()))
+        opening, cue = self.up_to_answer(request.messages, request.options)
+        return opening if request.max_tokens else opening + cue
+
+    def up_to_answer(self, messages: Sequence[Message], options: Options, rationale: str = "") -> tuple[str, str]:
+        """The text before the reply, and the reply as far as `Answer:`."""
+        opening = self._render(list(map(self._templated, messages)), options)
+        said = " " * (not opening[-1].isspace()) + self.as_text(rationale)
+        return opening, said + _cue(opening, "\n" * bool(rationale))
 
     def _reply(self, opening: str, tokens: list[int], cut: bool) -> Reply:
         said = ("<think>" if _is_thinking(opening) else "") + self.processor.decode(tokens)
@@ -170,7 +177,7 @@ class LocalChat:
         self, turns: Sequence[Turn], options: Options = NO_OPTIONS, before: Sequence[Message] = ()
     ) -> tuple[str, list[list[int]]]:
         """The text before the first reply, and the tokens that the template puts between each reply and the next."""
-        first, *later = (self._as_text(turn.prompt) for turn in turns)
+        first, *later = (self.as_text(turn.prompt) for turn in turns)
         messages = [*map(self._templated, before), message("user", first, {"type": "image"})]
         opening, bridges = self._render(messages, options), []
         for prompt in later:
@@ -179,7 +186,7 @@ class LocalChat:
         return opening, bridges
 
     def _templated(self, said: Message) -> dict[str, Any]:
-        return message(said.role, self._as_text(said.text), *[{"type": "image"}] * bool(said.picture))
+        return message(said.role, self.as_text(said.text), *[{"type": "image"}] * bool(said.picture))
 
     def _render(self, messages: list[dict[str, Any]], options: Options) -> str:
         # The processor warns of an argument that its template does not use.
@@ -189,20 +196,22 @@ class LocalChat:
         # Some templates open the thoughts whatever they are told.
         return text + END_OF_THOUGHTS if options.thinking is False and _is_thinking(text) else text
 
-    def _as_text(self, text: str) -> str:
+    def as_text(self, text: str) -> str:
         added = self.processor.tokenizer.added_tokens_decoder.values()
         return as_text(text, [token.content for token in added if token.special])
 
-    def _encode(self, texts: list[str], pictures: list[list[Image.Image]]) -> BatchFeature:
-        start = self.processor.tokenizer.bos_token
-        inputs: BatchFeature = self.processor(
-            text=texts,
-            images=pictures if any(pictures) else None,
-            add_special_tokens=not (start and texts[0].startswith(start)),
-            padding=True,
-            return_tensors="pt",
-        )
-        return inputs
+
+def encode(processor: Any, texts: list[str], pictures: list[list[Image.Image]]) -> BatchFeature:
+    """A model's inputs, from rendered conversations and the pictures of each."""
+    start = processor.tokenizer.bos_token
+    inputs: BatchFeature = processor(
+        text=texts,
+        images=pictures if any(pictures) else None,
+        add_special_tokens=not (start and texts[0].startswith(start)),
+        padding=True,
+        return_tensors="pt",
+    )
+    return inputs
 
 
 def _is_thinking(so_far: str) -> bool:
@@ -212,11 +221,3 @@ def _is_thinking(so_far: str) -> bool:
 def _cue(so_far: str, gap: str) -> str:
     """What makes a label the next token. A model that is still thinking is first brought to a stop."""
     return f"{END_OF_THOUGHTS if _is_thinking(so_far) else gap}Answer:"
-
-
-def _use_one_tile(image_processor: Any) -> None:
-    """SmolVLM would enlarge each picture to 2,048 pixels and encode it as 17 tiles."""
-    if getattr(image_processor, "do_image_splitting", False):
-        image_processor.do_image_splitting = False
-        if hasattr(image_processor, "max_image_size"):
-            image_processor.do_resize = False

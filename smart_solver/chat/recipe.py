@@ -23,8 +23,11 @@ def chat_recipe(chat: ChatSettings, settings: Settings, machine: Machine) -> dic
     if chat.server.url:
         return shown | {"served_model": chat.model} | _other_weights(chat, settings.cache.dir)
     weights = {"model": hub.fingerprint(chat.model, settings.cache.dir)}
+    if chat.adapter:
+        weights["adapter"] = hub.fingerprint(chat.adapter, settings.cache.dir)
     if chat.server.engine:
-        return shown | weights | {"engine": chat.server.engine, "precision": settings.precision}
+        precision = "auto" if settings.precision == "bf16-on-gpu" else settings.precision  # The engine chooses.
+        return shown | weights | {"engine": chat.server.engine, "precision": precision}
     quantize = {} if chat.quantize == "none" else {"quantize": chat.quantize}
     return shown | weights | {"precision": machine.precision} | quantize
 

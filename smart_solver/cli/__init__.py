@@ -27,7 +27,10 @@ def main(
 COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Models": [jobs.run, rehearse.rehearse, jobs.caption, jobs.train, jobs.export, jobs.submit, solve.solve],
     "Results": [results.predict, results.score, results.report, results.compare, results.ablate],
-    "Data": [data.check, data.import_, data.leaks, data.practice, sharing.export_captions, sharing.import_captions],
+    "Data": [
+        *(data.check, data.import_, data.leaks, data.practice),
+        *(sharing.export_messages, sharing.export_captions, sharing.import_captions),
+    ],
 }
 for panel, commands in COMMANDS.items():
     for command in commands:

@@ -23,6 +23,7 @@ RunFolder = Annotated[Path, Argument(help="A run's folder, or a preset that need
 NewRun = Annotated[Path | None, Option(help="The run's folder.", show_default="checkpoints/CONFIG")]
 Data = Annotated[Path, Option(help=PATH_HELP)]
 Out = Annotated[Path, Option(help="The file to write.")]
+NewFolder = Annotated[Path, Option(help="A new folder.")]
 Split = Annotated[str | None, Option(help="train, val, test, all, or an imported set's own.", show_default="test")]
 SchemeOption = Annotated[Scheme, Option(help="How the puzzles are split.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -9,7 +9,7 @@ import psutil
 from typer import Option
 
 from smart_solver import pipeline
-from smart_solver.cli.common import PATH_HELP, Config, NewRun, Out, Overrides, RunFolder, default_run, stage
+from smart_solver.cli.common import PATH_HELP, Config, NewFolder, NewRun, Out, Overrides, RunFolder, default_run, stage
 from smart_solver.cli.display import figure, say, show_table
 from smart_solver.cli.results import show_score
 from smart_solver.errors import InputError, StageError
@@ -42,8 +42,9 @@ def caption(
 def train(config: Config, overrides: Overrides = None, out: NewRun = None) -> None:
     """Train the models that the run lacks."""
     command = shlex.join(["smart-solver", "caption", config, *(overrides or ())])
-    trained = pipeline.train(load_settings(config, overrides or ()), out or default_run(config), command, "found")
-    say(f"Trained {trained.folder}")
+    settings = load_settings(config, overrides or ())
+    folder = pipeline.train(settings, out or default_run(config), command, "found").folder
+    say(f"Trained {folder}" if settings.solver.weights() else f"Nothing was trained; the settings are in {folder}")
 
 
 @stage()
@@ -68,9 +69,20 @@ def submit(
 
 
 @stage()
-def export(run: RunFolder, out: Annotated[Path, Option(help="A new folder.")], overrides: Overrides = None) -> None:
+def export(
+    run: RunFolder,
+    out: NewFolder,
+    overrides: Overrides = None,
+    merged: Annotated[bool, Option("--merged", help="Add the chat model's adapter into its weights.")] = False,
+    adapter_only: Annotated[bool, Option("--adapter-only", help="Copy just the adapter, as PEFT's folder.")] = False,
+) -> None:
     """Copy a run with its base models, for a machine with no network."""
-    say(f"Exported to {pipeline.export(run, out, overrides or ()).folder}")
+    if merged and adapter_only:
+        raise InputError("choose --merged or --adapter-only, not both")
+    if adapter_only:
+        say(f"Exported the adapter to {pipeline.export_adapter(run, out, overrides or ())}")
+    else:
+        say(f"Exported to {pipeline.export(run, out, overrides or (), merged).folder}")
 
 
 PASSES = {

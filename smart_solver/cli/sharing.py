@@ -1,4 +1,4 @@
-"""The commands that move captions between caches."""
+"""The commands that move captions between caches, and puzzles to other trainers."""
 
 import shlex
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from smart_solver import pipeline
-from smart_solver.cli.common import Config, Out, Overrides, stage
+from smart_solver.cli.common import Config, NewFolder, Out, Overrides, stage
 from smart_solver.cli.display import say
 from smart_solver.config import CacheSettings
 from smart_solver.presets import load_settings
@@ -18,6 +18,14 @@ def export_captions(config: Config, out: Out, overrides: Overrides = None) -> No
     """Write the cached captions, with their recipe, as JSON lines for a colleague."""
     written, lacking = pipeline.export_captions(load_settings(config, overrides or ()), out)
     say(f"Wrote {written:,} captions to {out}." + f" {lacking:,} pictures have none yet." * bool(lacking))
+
+
+@stage()
+def export_messages(config: Config, out: NewFolder, overrides: Overrides = None) -> None:
+    """Write the splits as chat messages with pictures, for TRL."""
+    counts = pipeline.export_messages(load_settings(config, overrides or ()), out, "found")
+    say(f"Wrote {out}: {', '.join(f'{count:,} {name}' for name, count in counts.items())}.")
+    say(f"datasets.load_dataset({str(out)!r}) reads it.")
 
 
 @stage()

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from smart_solver.puzzle import Puzzle
@@ -38,6 +39,13 @@ def without_duplicates_of(puzzles: Sequence[Puzzle], held_out: Sequence[Puzzle])
     held = set(keys[len(suspects) :])
     repeats = {puzzle.id for puzzle, key in zip(suspects, keys, strict=False) if key in held}
     return [puzzle for puzzle in puzzles if puzzle.id not in repeats]
+
+
+def without_pictures_of(puzzles: Sequence[Puzzle], held_out: Sequence[Puzzle]) -> list[Puzzle]:
+    """Those of `puzzles` whose picture no held-out one has, whatever its question."""
+    keys = content_keys([replace(puzzle, context="", question="") for puzzle in (*puzzles, *held_out)])
+    held = set(keys[len(puzzles) :])
+    return [puzzle for puzzle, key in zip(puzzles, keys, strict=False) if not (puzzle.picture and key in held)]
 
 
 def content_keys(puzzles: Sequence[Puzzle]) -> list[Hashable]:

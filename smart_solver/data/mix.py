@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from smart_solver.config import DataSettings, ExtraSettings
-from smart_solver.data.duplicates import without_duplicates_of
+from smart_solver.data.duplicates import without_duplicates_of, without_pictures_of
 from smart_solver.data.sources import read_puzzles
 from smart_solver.data.splits import TRAIN, Splits, source_side, split
 from smart_solver.errors import InputError
@@ -34,6 +34,8 @@ def mix(data: DataSettings, seed: int, open_ended: bool = True) -> tuple[Splits,
             rows, leaks = _without_leaks(rows, whole.val + whole.test)
             if data.group_duplicates:  # A question can be too short to be found by its words.
                 rows = _without_duplicates(rows, whole.val + whole.test)
+        if data.unseen_pictures:
+            rows = without_pictures_of(rows, whole.val + whole.test)
         chosen = _draw(rows, entry, seed)
         log.info("Extra: %d puzzles from %s (splits: %s).", len(chosen), entry.path, ", ".join(entry.splits or ()))
         for leak in leaks:

@@ -5,13 +5,13 @@ import logging
 import random
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
 from smart_solver.config import DataSettings
-from smart_solver.data.duplicates import duplicate_sets, without_duplicates_of
+from smart_solver.data.duplicates import duplicate_sets, without_duplicates_of, without_pictures_of
 from smart_solver.errors import InputError
 from smart_solver.puzzle import Puzzle
 
@@ -40,7 +40,9 @@ def split(puzzles: Iterable[Puzzle], data: DataSettings, seed: int = 0) -> Split
     roots = _chosen_roots(list(puzzles), data)
     parts = _split_roots(roots, data, seed)
     if data.group_duplicates and not _is_official(roots, data):
-        parts = _without_leaks(parts)
+        parts = _without_leaks(parts, without_duplicates_of, "picture and question")
+    if data.unseen_pictures:
+        parts = _without_leaks(parts, without_pictures_of, "picture")
     return Splits(*([row for part in parts for row in part[side][: data.per_root]] for side in (TRAIN, VAL, TEST)))
 
 
@@ -97,12 +99,14 @@ def _split_roots(roots: Roots, data: DataSettings, seed: int) -> list[Splits]:
     return [_by_root_number(root, rows, data, seed) for root, rows in roots.items()]
 
 
-def _without_leaks(parts: list[Splits]) -> list[Splits]:
+def _without_leaks(
+    parts: list[Splits], without: Callable[[list[Puzzle], list[Puzzle]], list[Puzzle]], what: str
+) -> list[Splits]:
     """Drops the training puzzles that repeat a held-out one, as across groups or across a source's own splits."""
     train = [row for part in parts for row in part.train]
-    kept = {row.id for row in without_duplicates_of(train, [row for part in parts for row in part.val + part.test])}
+    kept = {row.id for row in without(train, [row for part in parts for row in part.val + part.test])}
     if dropped := sum(row.id not in kept for row in train):
-        log.info("%d training puzzles have a held-out one's picture and question, and are left out.", dropped)
+        log.info("%d training puzzles have a held-out one's %s, and are left out.", dropped, what)
     return [part._replace(train=[row for row in part.train if row.id in kept]) for part in parts]
 
 

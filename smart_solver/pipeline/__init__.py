@@ -5,8 +5,9 @@ Modules that load torch are imported late: bad input is refused before that wait
 
 from smart_solver.pipeline.ablation import Ablation, ablate
 from smart_solver.pipeline.answering import predict
-from smart_solver.pipeline.exporting import export
+from smart_solver.pipeline.exporting import export, export_adapter
 from smart_solver.pipeline.loading import LoadedRun, answer, load, solve
+from smart_solver.pipeline.messages import export_messages
 from smart_solver.pipeline.puzzles import check, import_set, leaks, practice, read_puzzles
 from smart_solver.pipeline.rehearsal import rehearse
 from smart_solver.pipeline.rehearsal.forecast import Rehearsal
@@ -28,7 +29,9 @@ __all__ = [
     "compare",
     "evaluate",
     "export",
+    "export_adapter",
     "export_captions",
+    "export_messages",
     "import_captions",
     "import_set",
     "leaks",

@@ -4,14 +4,17 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from smart_solver.config import CacheSettings, Settings, model_settings, served_chats
+from smart_solver.config import CacheSettings, ChatSettings, Settings, model_settings, served_chats
 from smart_solver.errors import InputError
 from smart_solver.runs import BUNDLED, Run, members_of, open_run
 from smart_solver.runtime.files import atomic_folder, require_new_folder, user_path
 
 
-def export(run: str | Path, out: str | Path, overrides: Sequence[str] = ()) -> Run:
-    """Copies a run, with its base models, to a new folder that needs no network."""
+def export(run: str | Path, out: str | Path, overrides: Sequence[str] = (), merged: bool = False) -> Run:
+    """Copies a run, with its base models, to a new folder that needs no network.
+
+    With `merged`, the solver's adapter is added into its chat model, which is then a plain folder of transformers'.
+    """
     source, settings = open_run(run, overrides)
     require_new_folder(out := user_path(out))
     for own in (settings, *(own for _, own in members_of(settings))):
@@ -20,30 +23,64 @@ def export(run: str | Path, out: str | Path, overrides: Sequence[str] = ()) -> R
                 f"an exported run can reach no server; it needs {served[0]}.server.url=null, "
                 f"and {served[0]}.server.engine=null"
             )
-    _export(source, settings, out)
+    with atomic_folder(out) as folder:
+        if merged:
+            _merge(source, settings, folder)
+        _export(source, settings, folder)
     return Run(out)
 
 
-def _export(source: Run, settings: Settings, out: Path) -> None:
-    solver = settings.solver
+def export_adapter(run: str | Path, out: str | Path, overrides: Sequence[str] = ()) -> Path:
+    """Copies a run's LoRA adapter, with its processor and model card, to a new folder that PEFT loads."""
+    source, settings = open_run(run, overrides)
+    require_new_folder(out := user_path(out))
+    adapter = _with_adapter(source, settings).adapter or ""
+
+    from smart_solver.chat.adapters import adapter_folder
+
     with atomic_folder(out) as folder:
-        _bundle_models(settings, folder)
-        for number, (member, own) in enumerate(members_of(settings)):
-            solver.member_runs()[number] = place = f"{BUNDLED}member-{number}"
-            _export(member, own, folder / place)
-        for model in solver.weights():
-            weights = source.chosen_weights(model, solver.uses_best_weights())
-            shutil.copyfile(weights, folder / weights.name)
-        for name in solver.files():
-            (shutil.copytree if (source.folder / name).is_dir() else shutil.copyfile)(
-                source.folder / name, folder / name
-            )
-        # Paths of the machine that trained it mean nothing on the next, but a need for a GPU does.
-        settings.data.path, settings.data.extra, settings.cache = None, [], CacheSettings()
-        settings.device = "cuda" if settings.device == "cuda" else "auto"
-        solver.forget_unused()
-        source.copy_record(Run(folder))
-        Run(folder).write_settings(settings)
+        for path in filter(Path.is_file, adapter_folder(adapter).iterdir()):
+            shutil.copyfile(path, folder / path.name)
+    return out
+
+
+def _with_adapter(source: Run, settings: Settings) -> ChatSettings:
+    """Changes the solver, in place, to one that names its adapter and has nothing to train."""
+    settings.solver = settings.solver.as_trained(source.folder)
+    if not (isinstance(chat := settings.solver, ChatSettings) and chat.adapter):
+        raise InputError(f"{source.folder}: it has no chat model with an adapter; a `finetune` preset trains one")
+    return chat
+
+
+def _merge(source: Run, settings: Settings, folder: Path) -> None:
+    """Saves the merged model in its place inside `folder`, and points the settings at it."""
+    chat = _with_adapter(source, settings)
+
+    from smart_solver.chat.adapters import save_merged
+
+    [role] = (role for role, setting in settings.solver.models().items() if setting.field == "model")
+    save_merged(chat, place := folder / f"{BUNDLED}{role}")
+    chat.model, chat.adapter = str(place), None
+
+
+def _export(source: Run, settings: Settings, folder: Path) -> None:
+    solver = settings.solver
+    folder.mkdir(parents=True, exist_ok=True)
+    _bundle_models(settings, folder)
+    for number, (member, own) in enumerate(members_of(settings)):
+        solver.member_runs()[number] = place = f"{BUNDLED}member-{number}"
+        _export(member, own, folder / place)
+    for model in solver.weights():
+        weights = source.chosen_weights(model, solver.uses_best_weights())
+        shutil.copyfile(weights, folder / weights.name)
+    for name in solver.files():
+        (shutil.copytree if (source.folder / name).is_dir() else shutil.copyfile)(source.folder / name, folder / name)
+    # Paths of the machine that trained it mean nothing on the next, but a need for a GPU does.
+    settings.data.path, settings.data.extra, settings.cache = None, [], CacheSettings()
+    settings.device = "cuda" if settings.device == "cuda" else "auto"
+    solver.forget_unused()
+    source.copy_record(Run(folder))
+    Run(folder).write_settings(settings)
 
 
 def _bundle_models(settings: Settings, folder: Path) -> None:
@@ -52,7 +89,8 @@ def _bundle_models(settings: Settings, folder: Path) -> None:
 
     for role, setting in model_settings(settings).items():
         bundled = f"{BUNDLED}{role}{'.pth' if hub.is_pth(setting.get()) else ''}"
-        for path, inside in hub.model_files(setting.get()).items():
+        is_in_place = (folder / bundled).exists()  # A merged model was saved there.
+        for path, inside in ({} if is_in_place else hub.model_files(setting.get())).items():
             (target := folder / bundled / inside).parent.mkdir(parents=True, exist_ok=True)
             casts = setting.is_cast and settings.precision == "bf16" and path.suffix == ".safetensors"
             (_copy_in_bf16 if casts else shutil.copyfile)(path, target)

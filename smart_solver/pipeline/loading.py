@@ -38,7 +38,9 @@ class LoadedRun:
         every = [self.settings, *(own for _, own in members_of(self.settings))]
         has_engine = any(chat.starts_engine for own in every for chat in chats_of(own))
         # An engine fills the GPUs, so it cannot stay beside another model.
-        self._takes_turns = has_engine and sum(len(model_settings(own)) for own in every) > 1
+        self._takes_turns = (
+            has_engine and sum(model.field != "adapter" for own in every for model in model_settings(own).values()) > 1
+        )
         self._keeps_models = keeps_models and not self._takes_turns
 
     def solve(self, picture: Picture, question: str = "", options: Sequence[str] = ()) -> Prediction:

@@ -1,6 +1,7 @@
 """Captioning, training, and all the stages in one."""
 
 import json
+import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
@@ -23,7 +24,13 @@ from smart_solver.runtime.processes import is_lead
 if TYPE_CHECKING:
     from smart_solver.solvers.base import Solver
 
+log = logging.getLogger(__name__)
+
 CONTROL = "Shuffle control"
+NOTHING_TO_TRAIN = (
+    "Nothing to train: solver.kind=%s has no weights to learn. "
+    "The presets finetune-small and finetune train a chat model."
+)
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,8 @@ def train(
 ) -> Run:
     """Trains the models that `out` lacks. A missing caption is an error that names `caption_command`, if given."""
     with begin(settings, target := Run(out), devices, will_answer=False) as job:
+        if not job.settings.solver.weights():
+            log.warning(NOTHING_TO_TRAIN, job.settings.solver.kind)
         if not target.is_trained(job.settings.solver):
             with start_solver(target, job.settings, devices, job.keys, job.splits.train, job.splits.val) as solver:
                 if caption_command:
@@ -101,7 +110,8 @@ def train_solver(solver: "Solver[Any]", job: Job) -> None:
     """Binds the run's folder to the job, and trains."""
     from smart_solver.runtime.memory import free_memory
 
-    with solver.run.training(job.settings, job.fingerprint, job.facts) if is_lead() else nullcontext():
+    facts = job.facts | {"precision": solver.machine.precision}
+    with solver.run.training(job.settings, job.fingerprint, facts) if is_lead() else nullcontext():
         if is_lead():
             solver.run.note_trained_on(job.splits.train, job.keys)
         solver.train(job.splits.train, job.splits.val)

@@ -9,7 +9,9 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
+from smart_solver.chat.conversation import Message
 from smart_solver.config import Settings, SolverSettings
+from smart_solver.errors import InputError
 from smart_solver.evaluation.answers import from_line, to_line
 from smart_solver.features.filling import Feature, fill
 from smart_solver.features.store import FeatureStore
@@ -77,6 +79,10 @@ class Solver(ABC, Generic[Config]):
     def parts(self) -> "dict[str, Solver[Any]]":
         """The solvers that `shuffle_control` tests, each on the puzzles that `config.puzzles_of` gives it."""
         return {self.config.kind: self}
+
+    def conversations(self, puzzles: Sequence[Puzzle], is_training: bool) -> list[list[Message]]:
+        """Each puzzle as the messages that it learns from, the reply last. Every rank calls it."""
+        raise InputError(f"solver.kind={self.config.kind} learns no conversations; use a `finetune` preset")
 
     def trained_size(self) -> int:
         """About how many numbers each of its weights holds, for the check of the disk."""

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from smart_solver.chat.prompts import PLACEHOLDERS
+from smart_solver.chat.prompts import PLACEHOLDERS, instruction_for, prompt_for
 from smart_solver.config import ChatSettings, ModelSetting, SolverSettings, bounded
 from smart_solver.errors import InputError
+from smart_solver.evaluation.choices import labels_of
 from smart_solver.puzzle import Puzzle
 
 EXAMPLES = "examples"
@@ -41,7 +42,11 @@ class ReasonerSettings(ChatSettings, SolverSettings):
         return ("captions",)
 
     def models(self) -> dict[str, ModelSetting]:
-        return {} if self.server.url else {"reasoner": ModelSetting(self, "model")}
+        return self.chat_models("reasoner")
+
+    def prompt(self, puzzle: Puzzle, caption: str, reasons: bool) -> str:
+        """The text that puts the puzzle to the model, in answering and in fine-tuning."""
+        return prompt_for(puzzle, labels_of(puzzle), instruction_for(puzzle, reasons), caption, self.template)
 
     def problems(self) -> Iterator[str]:
         if self.template is not None and "{question}" not in self.template:

@@ -41,8 +41,12 @@ class Reasoner(Solver[ReasonerSettings]):
         self._examples = read_folder(self.run.folder / EXAMPLES) if config.examples else []
         self._example_keys = index_pictures(self._examples, self.settings.cache.dir)
         cap = config.token_cap and math.ceil(config.token_cap / self.workers.working)
-        self._chat = Chat(config, self.settings, self.machine, cap)
+        self._chat = self.open_chat(cap)
         self.is_deeper_in_full = config.mode == "reason" or config.samples > 1
+
+    def open_chat(self, cap: int | None) -> Chat:
+        """The model that answers, which may spend `cap` tokens."""
+        return Chat(self.config, self.settings, self.machine, cap)
 
     @property
     def workers(self) -> Ranks:
@@ -95,7 +99,7 @@ class _Asker:
         for example in examples:
             worked = example.rationale if self._reasons else ""
             answer = f"{worked}\nAnswer: {labels_of(example)[example.answer or 0]}".strip()
-            asked = self._features.shown(self._prompt(example, "", bool(worked)), example, config.picture_size)
+            asked = self._features.shown(config.prompt(example, "", bool(worked)), example, config.picture_size)
             self._before += [asked, Message("assistant", answer)]
 
     async def answer(self, puzzle: Puzzle, ask: Ask) -> tuple[Prediction, str | None]:
@@ -113,7 +117,7 @@ class _Asker:
     async def _sample(self, ask: Ask, puzzle: Puzzle, picture: Message, caption: str, number: int) -> Sample:
         turn = number % len(puzzle.options) if self._rotates(puzzle) else 0
         shown = puzzle.rotated(turn) if turn else puzzle
-        asked = replace(picture, text=self._prompt(shown, caption, self._reasons))
+        asked = replace(picture, text=self._config.prompt(shown, caption, self._reasons))
         request = replace(self._like, messages=(*self._before, asked), labels=tuple(labels_of(shown)))
         if request.temperature != 0:
             request = replace(request, seed=1000 * self._seed + number)
@@ -156,10 +160,6 @@ class _Asker:
             *(request.temperature, request.top_p, request.seed),
             replace(request.options, thinking=False, thinking_budget=None),
         )
-
-    def _prompt(self, puzzle: Puzzle, caption: str, reasons: bool) -> str:
-        instruction = prompts.instruction_for(puzzle, reasons)
-        return prompts.prompt_for(puzzle, labels_of(puzzle), instruction, caption, self._config.template)
 
     def _rotates(self, puzzle: Puzzle) -> bool:
         return self._config.rotate and puzzle.can_rotate

@@ -1,0 +1,90 @@
+"""The trained adapter as a folder that PEFT loads, with its processor and a model card."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from huggingface_hub import ModelCardData
+
+from smart_solver.chat.adapters import make_readable
+from smart_solver.config import Settings
+from smart_solver.puzzle import Puzzle
+from smart_solver.runtime.files import atomic_folder, write_atomically
+from smart_solver.solvers.reasoner.finetune.learner import ChatLearner
+from smart_solver.solvers.reasoner.finetune.settings import FinetuneSettings
+
+CARD = """\
+---
+{metadata}
+---
+
+# A LoRA adapter for picture puzzles
+
+It was trained by smart-solver on `{base}`, whose licence applies, as do those of the puzzles.
+
+{facts}
+
+## Use
+
+```python
+from peft import PeftModel
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+processor = AutoProcessor.from_pretrained(ADAPTER)  # this folder
+model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained({arguments}), ADAPTER)
+```
+
+The picture comes first in the user's message. It is {cropped}scaled into a white square of {size} pixels. Then comes:
+
+{prompt}
+
+The reply is {target}.{thinking}{system}
+"""
+SAMPLE = Puzzle(source="", id="", group="", question="How many stars?", options=("3", "4", "5"))
+
+
+def save_adapter(
+    learner: ChatLearner, config: FinetuneSettings, settings: Settings, train: Sequence[Puzzle], folder: Path
+) -> None:
+    """A base model that is a folder is named without its path, which means nothing on another machine."""
+    is_local = Path(config.model).is_absolute()
+    base, _, revision = (Path(config.model).name, "", "") if is_local else config.model.partition("@")
+    lora = learner.peft.peft_config["default"]
+    lora.base_model_name_or_path, lora.revision = base, revision or None
+    with atomic_folder(folder) as temporary:
+        learner.peft.save_pretrained(temporary, save_embedding_layers=False)
+        learner.chat.processor.save_pretrained(temporary)
+        write_atomically(temporary / "README.md", _card(base, revision, config, settings, train))
+        make_readable(temporary)
+
+
+def _card(base: str, revision: str, config: FinetuneSettings, settings: Settings, train: Sequence[Puzzle]) -> str:
+    reasons, plan = config.mode == "reason", settings.train
+    sources = ", ".join(f"{count:,} of {name}" for name, count in Counter(p.source for p in train).items())
+    layers = f"last {config.lora_layers} layers" if config.lora_layers else "layers"
+    facts = [
+        f"Training puzzles: {sources}; split by the `{settings.data.scheme}` scheme.",
+        f"LoRA of rank {config.lora_rank} and alpha {config.lora_alpha:g} on the language model's {layers}.",
+        f"Up to {plan.epochs} epochs at a rate of {plan.lora_rate:g} and a batch of {plan.global_batch_size}, with "
+        f"seed {settings.seed}. These are the {config.checkpoint} weights.",
+        *[f"The base model was in {config.quantize} for training."] * (config.quantize != "none"),
+        *[config.kept(sum(bool(puzzle.rationale) for puzzle in train), len(train))] * reasons,
+    ]
+    about = {"library_name": "peft", "pipeline_tag": "image-text-to-text", "tags": ["lora", "smart-solver"]}
+    return CARD.format(
+        metadata=ModelCardData(base_model=base if revision else None, **about).to_yaml(),  # type: ignore[arg-type]
+        base=base,
+        facts="\n".join(f"- {fact}" for fact in facts),
+        arguments=f"{base!r}, revision={revision!r}" if revision else repr(base),
+        cropped="cropped to its content and " * settings.data.crop,
+        size=config.picture_size,
+        prompt=_quoted(config.prompt(SAMPLE, "CAPTION" * settings.captions.enabled, reasons)),
+        target="a rationale, and then " * reasons + "a line such as `Answer: B`",
+        thinking="" if config.thinking is None else f" The chat template gets `enable_thinking={config.thinking}`.",
+        system=f" The system prompt is:\n\n{_quoted(config.system_prompt)}" if config.system_prompt else "",
+    )
+
+
+def _quoted(text: str) -> str:
+    """An indented block, which no text can end."""
+    return "\n".join(f"    {line}" for line in text.splitlines())

@@ -1,0 +1,88 @@
+"""The rationales that a model is trained on: the data's, or sampled ones that ended in the right answer."""
+
+import copy
+import re
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from smart_solver.chat.adapters import load_processor
+from smart_solver.errors import StageError
+from smart_solver.evaluation.maths import same_answer
+from smart_solver.puzzle import Prediction, Puzzle
+from smart_solver.runs import open_run
+from smart_solver.runtime.machine import choose_machine
+from smart_solver.runtime.memory import free_memory
+from smart_solver.solvers.base import Solver, make_solver
+from smart_solver.solvers.reasoner.finetune.settings import FinetuneSettings
+from smart_solver.solvers.reasoner.settings import ReasonerSettings
+
+SAMPLING = "Sampling rationales"
+TEMPERATURE = 0.7
+"""For a model that would answer greedily, since each attempt must be another."""
+ANSWER_TOKENS = 8
+LAST_LINE = re.compile(r"(?:\b(?:the )?(?:final |correct )?answer)[* ]*:\s*[^\n]*\Z", re.IGNORECASE)
+
+
+def with_rationales(train: Sequence[Puzzle], student: Solver[Any], config: FinetuneSettings) -> list[Puzzle]:
+    """The training puzzles, each with the rationale to learn, or with none. Every rank calls it."""
+    if config.mode == "direct":
+        return [replace(puzzle, rationale="") for puzzle in train]
+    tokenizer = load_processor(config.model).tokenizer
+
+    def usable(rationale: str) -> str:
+        """One that the model could not finish within its limit would teach it to be cut off."""
+        length = len(tokenizer.encode(rationale.encode(errors="replace").decode(), add_special_tokens=False))
+        return rationale.strip() if length + ANSWER_TOKENS <= config.max_tokens else ""
+
+    if config.samples_rationales:
+        found = _sample(list(dict.fromkeys(train)), student, config, usable)
+    else:
+        found = {p: usable(p.rationale if config.rationales == "data" else p.answer_text or "") for p in train}
+    if not any(found.values()):
+        raise StageError(
+            f"solver.rationales={config.rationales} gave no rationale that ends in the right answer within "
+            f"solver.max_tokens={config.max_tokens}; raise that, or choose another source"
+        )
+    return [replace(puzzle, rationale=found.get(puzzle, "")) for puzzle in train]
+
+
+def _sample(
+    puzzles: list[Puzzle], student: Solver[Any], config: FinetuneSettings, usable: Callable[[str], str]
+) -> dict[Puzzle, str]:
+    """Each attempt asks for the puzzles that still lack one. Replies are cached, so a restart finds the same."""
+    found: dict[Puzzle, str] = {}
+    with closing(_teacher(student, config)) as teacher:
+        teacher.features.use(student.features.keys, puzzles)
+        teacher.features.fill()
+        for attempt in range(config.attempts):
+            teacher.settings.seed = config.attempts * student.settings.seed + attempt
+            lacking = [puzzle for puzzle in puzzles if not found.get(puzzle)]
+            for puzzle, prediction in zip(lacking, teacher.answer(lacking, title=SAMPLING), strict=True):
+                if _is_right(prediction, puzzle) and not prediction.trace["reasoning_cut"]:
+                    found[puzzle] = usable(LAST_LINE.sub("", prediction.trace["reasoning"]).rstrip("#* \n"))
+    del teacher
+    student.machine.ranks.barrier()  # An engine has left the GPUs before any rank loads the model to train.
+    free_memory()
+    return found
+
+
+def _teacher(student: Solver[Any], config: FinetuneSettings) -> Solver[Any]:
+    """It takes one sample at a time, so the options keep their order."""
+    if config.teacher:
+        run, settings = open_run(config.teacher, [f"cache.dir={student.settings.cache.dir}"])
+        settings.device = student.settings.device if settings.device == "auto" else settings.device
+    else:
+        run, settings = student.run, copy.deepcopy(student.settings)
+        settings.solver = config.untrained()
+    chat = settings.solver
+    assert isinstance(chat, ReasonerSettings)
+    settings.solver = replace(chat, samples=1, temperature=TEMPERATURE if chat.temperature == 0 else chat.temperature)
+    return make_solver(run, settings, choose_machine(settings, student.machine.ranks))
+
+
+def _is_right(prediction: Prediction, puzzle: Puzzle) -> bool:
+    if not puzzle.options:
+        return bool(prediction.generated and same_answer(prediction.generated, puzzle.answer_text or ""))
+    return prediction.choice is not None and puzzle.options[prediction.choice] == puzzle.options[puzzle.answer or 0]

@@ -1,0 +1,104 @@
+"""Trains the reasoner's adapter, and answers as the reasoner does with it."""
+
+import json
+import logging
+import shutil
+from collections.abc import Sequence
+
+from transformers import AutoConfig
+
+from smart_solver.chat.chat import Chat
+from smart_solver.chat.conversation import Message
+from smart_solver.chat.local import LocalChat
+from smart_solver.features import vit
+from smart_solver.puzzle import Puzzle
+from smart_solver.runtime import hub
+from smart_solver.runtime.files import write_atomically
+from smart_solver.runtime.memory import if_out_of_memory
+from smart_solver.runtime.timing import LOADING, timed
+from smart_solver.solvers.base import Work
+from smart_solver.solvers.reasoner.finetune.card import save_adapter
+from smart_solver.solvers.reasoner.finetune.learner import ChatLearner
+from smart_solver.solvers.reasoner.finetune.lessons import lesson
+from smart_solver.solvers.reasoner.finetune.rationales import SAMPLING, with_rationales
+from smart_solver.solvers.reasoner.finetune.settings import ADAPTER, RATIONALES, WEIGHTS, FinetuneSettings
+from smart_solver.solvers.reasoner.finetune.vision import PictureCache, PictureTokens, tile_tokens
+from smart_solver.solvers.reasoner.solver import Reasoner
+
+log = logging.getLogger(__name__)
+
+LORA_WIDTHS = 24
+"""A block's linear layers have about this many times the model's width in inputs and outputs."""
+
+
+class _CachingChat(Chat):
+    """The adapter leaves the vision tower alone, so answering shares its stored tokens with training."""
+
+    def local(self) -> LocalChat:
+        is_new, chat = self._local is None, super().local()
+        if is_new and (tokens := PictureTokens.of(chat, self.settings, self._job, self._machine)):
+            chat.cached_inputs = tokens.inputs
+        return chat
+
+
+class Finetuned(Reasoner):
+    config: FinetuneSettings
+
+    def open_chat(self, cap: int | None) -> Chat:
+        return _CachingChat(self.config.as_trained(self.run.folder), self.settings, self.machine, cap)
+
+    def check(self, puzzles: Sequence[Puzzle]) -> None:
+        tile_tokens(hub.load(AutoConfig, self.config.model), self.config.picture_size)
+
+    def train(self, train: Sequence[Puzzle], val: Sequence[Puzzle]) -> None:
+        from smart_solver.training.fit import fit  # Lightning takes seconds to import, and answering does not need it.
+
+        run, config, ranks = self.run, self.config, self.machine.ranks
+        is_untrained, train = bool(run.untrained(config)), self._with_rationales(train)
+        ranks.barrier()
+        if ranks.is_lead:
+            shutil.rmtree(run.folder / ADAPTER, ignore_errors=True)
+            if config.mode == "reason":
+                lines = [{"source": p.source, "id": p.id, "rationale": p.rationale} for p in train]
+                write_atomically(run.folder / RATIONALES, "".join(f"{json.dumps(line)}\n" for line in lines))
+        with timed(LOADING), if_out_of_memory(config.memory_advice):
+            learner = ChatLearner(config, self.settings, self.machine, self.features, val)
+        if is_untrained:
+            fit(learner, train, val, run, self.settings, self.machine)
+        if ranks.is_lead:
+            learner.restore(run.load_weights(WEIGHTS, config.uses_best_weights()))
+            save_adapter(learner, config, self.settings, train, run.folder / ADAPTER)
+        ranks.barrier()
+
+    def conversations(self, puzzles: Sequence[Puzzle], is_training: bool) -> list[list[Message]]:
+        """Held-out puzzles are asked as in answering, and their reply is the answer alone."""
+        reasons, found = self.config.mode == "reason", []
+        puzzles = self._with_rationales(puzzles) if is_training else puzzles
+        for puzzle, caption in zip(puzzles, self.features.read_captions(puzzles), strict=True):
+            text = caption.text if caption else ""
+            asked = lesson(puzzle, text, bool(puzzle.rationale) if is_training else reasons, self.config, self.features)
+            reply = asked.reply if is_training else f"Answer: {asked.answer}"
+            found.append([*asked.messages, *[Message("assistant", reply)] * bool(asked.answer)])
+        return found
+
+    def _with_rationales(self, train: Sequence[Puzzle]) -> list[Puzzle]:
+        train = with_rationales(train, self, self.config)
+        if self.config.mode == "reason":
+            log.info("%s", self.config.kept(sum(bool(puzzle.rationale) for puzzle in train), len(train)))
+        return train
+
+    def trained_size(self) -> int:
+        text, config = hub.load(AutoConfig, self.config.model).get_text_config(), self.config
+        layers = min(config.lora_layers or text.num_hidden_layers, text.num_hidden_layers)
+        return int(LORA_WIDTHS * config.lora_rank * text.hidden_size * layers)
+
+    def plan(self, train: Sequence[Puzzle], val: Sequence[Puzzle], test: Sequence[Puzzle]) -> list[Work]:
+        """Rationales are counted as if every attempt were needed by half of the puzzles that needed the last."""
+        work = super().plan(train, val, test)
+        if train and self.run.untrained(self.config):
+            cache = PictureCache(self.config, self.settings, self.machine)
+            new = sum(cache.key(key.hex()) not in cache.store for key in self.features.distinct([*train, *val]))
+            asked = round(len(train) * (2 - 0.5 ** (self.config.attempts - 1))) * self.config.samples_rationales
+            at = len(list(self.features))
+            work[at:at] = [Work(SAMPLING, asked), Work(vit.TITLE, new)]
+        return work
