@@ -4,7 +4,7 @@ captions:
 solver:
   kind: finetune
   model: HuggingFaceTB/SmolVLM-256M-Instruct
-  picture_size: 256  # 16 tokens, for a fifth of the arithmetic of the model's own 512 pixels
+  picture_size: 320  # 25 tokens, for a third of the arithmetic of its own 512 pixels; at 256 it cannot read digits
   template: "{caption}\n{context}\n{question}\n{options}"  # a trained model needs no instruction
 train:
   epochs: 3

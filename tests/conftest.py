@@ -62,6 +62,16 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def chat_models(models):
+    """With a model of Qwen3.5's class, whose first layer has linear attention."""
+    linear = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
+    linear |= {"linear_num_value_heads": 4, "layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
+    torch.manual_seed(0)
+    random_models.save_qwen(models / "qwen3.5", TEXTS, "Qwen3_5", QWEN_VISION, QWEN_TEXT | linear, torch.float32)
+    return models
+
+
+@pytest.fixture(scope="session")
 def practice(tmp_path_factory):
     """Twenty puzzles for the key model and twenty for the value model."""
     folder = tmp_path_factory.mktemp("practice")

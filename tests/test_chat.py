@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import random_models
 from benchmarks.stock_chat import stock_conversations
 from smart_solver.chat.conversation import Message, Options, Request, Turn, as_text, message
 from smart_solver.chat.decoding import Row
@@ -15,7 +14,6 @@ from smart_solver.config import Settings
 from smart_solver.errors import InputError
 from smart_solver.runtime.machine import choose_machine
 from smart_solver.runtime.pictures import open_picture, prepare_picture
-from tests.conftest import QWEN_TEXT, QWEN_VISION, TEXTS
 
 TURNS = [Turn("Where is the ball?", 12), Turn("Which box holds the ball?", 10)]
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -23,16 +21,6 @@ SIZES = [(64, 64), (160, 96), (96, 128), (128, 128), (64, 192), (96, 96)]
 
 
 FAMILIES = ["qwen2.5", "qwen3", "qwen3.5"]
-
-
-@pytest.fixture(scope="module")
-def chat_models(models):
-    """With a model of Qwen3.5's class, whose first layer has linear attention."""
-    linear = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
-    linear |= {"linear_num_value_heads": 4, "layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
-    torch.manual_seed(0)
-    random_models.save_qwen(models / "qwen3.5", TEXTS, "Qwen3_5", QWEN_VISION, QWEN_TEXT | linear, torch.float32)
-    return models
 
 
 def open_chat(model, batch_size=8):

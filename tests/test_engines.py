@@ -22,6 +22,7 @@ from smart_solver.features import sam
 from smart_solver.presets import load_settings
 from smart_solver.runtime.machine import choose_machine
 from tests.mock_server import KEY, completion
+from tests.test_finetune import probabilities, tiny_job
 from tests.test_server import captions_of, wait_until
 
 STAND_IN = """\
@@ -224,3 +225,16 @@ def test_vllms_own_parser_and_schema_take_what_is_sent(mock, puzzles, tmp_path):
     assert all(part in found["sampling"][2] for part in ("top_k=20", "thinking_token_budget=100", "logprobs=8"))
     assert "unrecognized arguments" in check([*line, "--no-such-flag"], []).stderr
     assert "validation error" in check(line, [mock.bodies[0] | {"messages": [{"content": 3}]}]).stderr
+
+
+@pytest.mark.integration
+def test_an_engine_serves_the_model_with_its_adapter_merged_in(starts, chat_models, practice, puzzles, tmp_path):
+    job = tiny_job(chat_models, practice, tmp_path / "cache")
+    run = pipeline.train(load_settings("finetune", [*job, "data.per_root=2"]), tmp_path / "run").folder
+
+    assert pipeline.answer(run, puzzles[:1], ["solver.server.engine=vllm"])[0].choice == 1
+
+    [start], direct = starts(), ["solver.mode=direct", "solver.picture_size=64", "precision=fp32"]
+    direct.append(f"cache.dir={tmp_path}/cache")
+    served = probabilities("reasoner-small", puzzles[:1], f"solver.model={start['argv'][1]}", *direct)
+    assert served == pytest.approx(probabilities(run, puzzles[:1]), abs=1e-4)

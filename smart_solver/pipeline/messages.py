@@ -1,24 +1,31 @@
-"""The splits as chat messages with pictures, in the `imagefolder` layout of Hugging Face's datasets."""
+"""The splits as chat messages with pictures, in Parquet files that Hugging Face's datasets and TRL load."""
 
-import json
+import io
 from collections.abc import Sequence
+from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from smart_solver.chat.conversation import Message, as_text
 from smart_solver.config import Devices, Settings
+from smart_solver.errors import InputError
 from smart_solver.pipeline.job import prepare, start_solver
 from smart_solver.puzzle import Puzzle
 from smart_solver.runs import Run
-from smart_solver.runtime.files import atomic_folder, require_new_folder, user_path, write_atomically
+from smart_solver.runtime.files import atomic_folder, require_new_folder, user_path
 from smart_solver.runtime.prefetch import ahead
 from smart_solver.runtime.progress import progress_bar
 
 SPLITS = ("train", "validation", "test")
+GROUP_ROWS = 100
 
 
 def export_messages(settings: Settings, out: str | Path, devices: Devices = "asked") -> dict[str, int]:
     """Writes what a `finetune` preset would train on, and its held-out puzzles. Returns each split's size."""
     require_new_folder(out := user_path(out))
+    if not find_spec("datasets"):
+        raise InputError("writing messages needs its package: pip install datasets")
     job = prepare(settings, None, devices, will_answer=False)
     with start_solver(Run(out), job.settings, devices, job.keys, *job.splits) as solver:
         solver.conversations([], is_training=False)  # A solver that has none says so before any caption is written.
@@ -28,25 +35,32 @@ def export_messages(settings: Settings, out: str | Path, devices: Devices = "ask
         if solver.machine.ranks.is_lead:
             with atomic_folder(out) as folder:
                 for name, puzzles in splits.items():
-                    _write_split(folder / name, puzzles, found[name])
+                    _write_split(folder / f"{name}.parquet", puzzles, found[name])
         solver.machine.ranks.barrier()
     return {name: len(puzzles) for name, puzzles in splits.items()}
 
 
-def _write_split(folder: Path, puzzles: Sequence[Puzzle], conversations: Sequence[Sequence[Message]]) -> None:
-    """Each picture is saved once, as the model is shown it. `datasets` turns `file_names` into `images`."""
-    folder.mkdir()
-    pictures = {f"{said.picture_key}.png": said.picture for each in conversations for said in each if said.picture}
-    with progress_bar(f"Writing the {folder.name} split", len(pictures), "pictures") as bar:
-        for _ in ahead(lambda name: pictures[name]().save(folder / name), list(pictures)):
-            bar.update()
-    rows = [
-        {
-            "id": puzzle.id,
-            "source": puzzle.source,
-            "file_names": [f"{said.picture_key}.png" for said in messages if said.picture],
-            "messages": [{"role": said.role, "content": as_text(said.text)} for said in messages],
-        }
-        for puzzle, messages in zip(puzzles, conversations, strict=True)
-    ]
-    write_atomically(folder / "metadata.jsonl", "".join(f"{json.dumps(row)}\n" for row in rows))
+def _write_split(path: Path, puzzles: Sequence[Puzzle], conversations: Sequence[Sequence[Message]]) -> None:
+    """The schema's metadata tells `datasets` that the bytes are images."""
+    import pyarrow
+    from datasets import Features, Image, List, Value
+    from pyarrow.parquet import ParquetWriter
+
+    text = Value("string")
+    columns = {"id": text, "source": text, "images": List(Image()), "messages": List({"role": text, "content": text})}
+    schema, rows = Features(columns).arrow_schema, ahead(_row, list(zip(puzzles, conversations, strict=True)))
+    with ParquetWriter(path, schema) as file, progress_bar(f"Writing {path.name}", len(puzzles), "puzzles") as bar:
+        while group := list(islice(rows, GROUP_ROWS)):
+            file.write_table(pyarrow.Table.from_pylist(group, schema))
+            bar.update(len(group))
+
+
+def _row(each: tuple[Puzzle, Sequence[Message]]) -> dict[str, Any]:
+    """A picture is as the model is shown it. TRL puts it before the text of the user's message."""
+    puzzle, messages = each
+    images = []
+    for picture in (said.picture for said in messages if said.picture):
+        picture().save(png := io.BytesIO(), "PNG")
+        images.append({"bytes": png.getvalue(), "path": None})
+    said = [{"role": message.role, "content": as_text(message.text)} for message in messages]
+    return {"id": as_text(puzzle.id), "source": as_text(puzzle.source), "images": images, "messages": said}
