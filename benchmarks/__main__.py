@@ -15,7 +15,9 @@ from typer import Argument, Option
 
 from benchmarks import answering, features, paper_size, precision, routing, training
 from benchmarks.bench import Bench, Sizes
+from benchmarks.commands import CASES, commands
 from benchmarks.scale import scale
+from benchmarks.timing import matmul_rate
 from smart_solver import pipeline
 from smart_solver.config import DataSettings, Settings
 from smart_solver.data.sources import read_puzzles
@@ -83,6 +85,22 @@ def scale_command(data: Data, times: int = 1, repeats: int = 3) -> None:
     """Leaks, reading the release, and starting on a full cache, at TIMES the paper's size."""
     with tempfile.TemporaryDirectory() as scratch:
         scale(data, Path(scratch), times, repeats)
+
+
+@app.command("commands")
+def commands_command(
+    data: Data,
+    names: Annotated[list[str] | None, Argument(help=f"Any of {', '.join(case.name for case in CASES)}.")] = None,
+    size: Annotated[list[str] | None, Option(help="small or large.", show_default="both")] = None,
+    code: Annotated[list[Path] | None, Option(help="A checkout to time; each in turn.", show_default="this")] = None,
+) -> None:
+    """Every command, beside the time that its reading or its arithmetic alone would take."""
+    rate = matmul_rate(machine := choose_machine(Settings()))
+    print(f"{CORES} cores. Matrix rate in {machine.precision}: {rate / 1e9:,.0f} GFLOP/s.")
+    for checkout in code or [Path(__file__).parents[1]]:
+        print(f"\n### {checkout}")
+        with tempfile.TemporaryDirectory() as scratch:
+            commands(data, Path(scratch), rate, names or (), size or ("small", "large"), checkout)
 
 
 def _puzzles(data: Path, per_root: int | None = None) -> list[Puzzle]:

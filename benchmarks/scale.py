@@ -3,12 +3,11 @@
 import csv
 import random
 import statistics
-import subprocess
-import sys
 import tarfile
-import time
+import tempfile
 from pathlib import Path
 
+from benchmarks.commands import time_command
 from smart_solver.data.smart101 import find_roots
 from smart_solver.data.sources import read_puzzles
 from smart_solver.features.captions import Caption
@@ -22,12 +21,6 @@ from smart_solver.runtime.prefetch import chunks
 ENTRIES, RELEASE_ROWS, EXTRA_ITEMS = 250_000, 202_000, 120_000
 SHARD_ENTRIES = 128
 """The fewest that a job with the paper's batch size writes at a time."""
-PROBE = """
-import atexit, sys
-atexit.register(lambda: print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
-from smart_solver.cli import app
-app()
-"""
 
 
 def scale(data: Path, scratch: Path, times: int, repeats: int) -> None:
@@ -88,9 +81,7 @@ def _fill_cache(release: Path, overrides: list[str]) -> None:
 
 
 def _time(title: str, arguments: list[str], repeats: int) -> None:
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        printed = subprocess.run([sys.executable, "-c", PROBE, *arguments], check=True, stdout=subprocess.PIPE).stdout
-        seconds.append(time.perf_counter() - start)
-    print(f"| {title} | {statistics.median(seconds):.1f} | {int(printed.split()[-1]) * 1024 / 1e9:.2f} |", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        timings = [time_command(arguments, Path(folder), Path(__file__).parents[1]) for _ in range(repeats)]
+    seconds, peak = statistics.median(seconds for seconds, _ in timings), timings[0][1]["peak"]
+    print(f"| {title} | {seconds:.1f} | {peak / 1e9:.2f} |", flush=True)
