@@ -5,7 +5,6 @@ solver:
   kind: finetune
   model: HuggingFaceTB/SmolVLM-256M-Instruct
   picture_size: 320  # 25 tokens, for a third of the arithmetic of its own 512 pixels; at 256 it cannot read digits
-  template: "{caption}\n{context}\n{question}\n{options}"  # a trained model needs no instruction
 train:
   epochs: 3
   batch_size: 8

@@ -12,6 +12,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from peft import PeftModel
 from safetensors.torch import load_file
 
+from benchmarks import finetuning
+from benchmarks.random_models import QWEN_TEMPLATE
 from smart_solver import pipeline
 from smart_solver.chat.local import LocalChat
 from smart_solver.errors import InputError
@@ -213,6 +215,36 @@ def test_stock_transformers_with_peft_gives_our_probabilities(chat_models, pract
     assert ours != pytest.approx(before, abs=1e-2)
 
 
+@pytest.mark.parametrize("takes_tokens", [True, False])
+def test_a_model_of_another_family_trains_with_stored_tokens_or_from_pixels(
+    chat_models, practice, puzzles, tmp_path, monkeypatch, takes_tokens
+):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(chat_models / "qwen3")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(**sizes, image_size=32, patch_size=16),
+        text_config=transformers.LlamaConfig(**sizes, vocab_size=400, initializer_range=0.3),
+        image_token_index=tokenizer.convert_tokens_to_ids("<|image_pad|>"),
+    )
+    (model := transformers.LlavaForConditionalGeneration(config)).save_pretrained(tmp_path / "llava")
+    pictures = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
+    processor = transformers.LlavaProcessor(pictures, tokenizer, 16, "default", QWEN_TEMPLATE, "<|image_pad|>", 1)
+    processor.save_pretrained(tmp_path / "llava")
+    if not takes_tokens:
+        monkeypatch.setattr(PictureTokens, "of", lambda *_: None)
+    settings = load_settings(
+        "finetune", [*tiny_job(tmp_path, practice, tmp_path / "cache", "llava"), "data.per_root=2"]
+    )
+
+    run = pipeline.train(settings, tmp_path / "run").folder
+
+    stock = stock_probabilities(
+        PeftModel.from_pretrained(model, run / "adapter"), processor, settings.solver, puzzles[0]
+    )
+    assert probabilities(run, puzzles[:1]) == pytest.approx(stock, abs=1e-4)
+    assert any(tmp_path.glob("cache/*/vit-*")) == takes_tokens
+
+
 @pytest.mark.hub
 def test_smolvlm_at_a_small_size_gives_stock_probabilities(practice, puzzles, tmp_path):
     more = [f"data.path={practice}", "data.scheme=instance", "data.per_root=1", f"cache.dir={tmp_path}/cache"]
@@ -234,13 +266,14 @@ def test_every_export_answers_as_the_run_does(cli, tuned, chat_models, puzzles, 
         cli("export", tuned, "--out", tmp_path / name, *flags)
     elsewhere = [f"solver.model={chat_models}/qwen3", f"solver.adapter={tmp_path}/adapter", "solver.mode=direct"]
     elsewhere += [f"solver.picture_size={SIZE}", "solver.thinking=false", "precision=fp32", cache]
+    shutil.copytree(tuned / "adapter", tmp_path / "adapter" / "checkpoint-1")
     cli("export", "reasoner-small", *elsewhere, "--out", tmp_path / "bundled")
 
     assert probabilities("reasoner-small", puzzles[:2], *elsewhere) == expected
     shutil.rmtree(tmp_path / "adapter")
     for name in ("whole", "merged", "bundled"):
         assert probabilities(tmp_path / name, puzzles[:2], f"{cache}-{name}") == expected
-    assert not list((tmp_path / "merged").rglob("adapter*"))
+    assert not list((tmp_path / "merged").rglob("adapter*")) + list((tmp_path / "bundled").rglob("checkpoint*"))
     for file in (tmp_path / "whole").rglob("*"):
         assert file.is_dir() or str(chat_models).encode() not in file.read_bytes(), file
     assert (
@@ -328,6 +361,12 @@ def test_train_says_so_when_there_is_nothing_to_learn(cli, job, tmp_path):
     shared = [each for each in job if "lora" not in each]
     said = cli("train", "reasoner-small", *shared, "--out", tmp_path / "run").output
     assert "Nothing to train" in said and "finetune-small" in said and "Trained" not in said
+
+
+def test_the_benchmark_runs_both_rivals(job, practice, capsys):
+    finetuning.main(practice, job, puzzles=2)
+    rows = [line.split(" | ")[:2] for line in capsys.readouterr().out.splitlines()]
+    assert ["| Stock PEFT from pixels", "2"] in rows and ["| smart-solver", "2"] in rows
 
 
 def test_a_rehearsal_times_every_stage(job, tmp_path):

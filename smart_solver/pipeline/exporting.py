@@ -91,6 +91,8 @@ def _bundle_models(settings: Settings, folder: Path) -> None:
         bundled = f"{BUNDLED}{role}{'.pth' if hub.is_pth(setting.get()) else ''}"
         is_in_place = (folder / bundled).exists()  # A merged model was saved there.
         for path, inside in ({} if is_in_place else hub.model_files(setting.get())).items():
+            if setting.field == "adapter" and len(inside.parts) > 1:  # Trainers leave their checkpoints in there.
+                continue
             (target := folder / bundled / inside).parent.mkdir(parents=True, exist_ok=True)
             casts = setting.is_cast and settings.precision == "bf16" and path.suffix == ".safetensors"
             (_copy_in_bf16 if casts else shutil.copyfile)(path, target)

@@ -31,7 +31,8 @@ from peft import PeftModel
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 processor = AutoProcessor.from_pretrained(ADAPTER)  # this folder
-model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained({arguments}), ADAPTER)
+base = AutoModelForImageTextToText.from_pretrained({arguments})
+model = PeftModel.from_pretrained(base, ADAPTER)
 ```
 
 The picture comes first in the user's message. It is {cropped}scaled into a white square of {size} pixels. Then comes:
@@ -62,6 +63,7 @@ def _card(base: str, revision: str, config: FinetuneSettings, settings: Settings
     reasons, plan = config.mode == "reason", settings.train
     sources = ", ".join(f"{count:,} of {name}" for name, count in Counter(p.source for p in train).items())
     layers = f"last {config.lora_layers} layers" if config.lora_layers else "layers"
+    first = "the right option's text" if config.rationales == "option" else "a rationale"
     facts = [
         f"Training puzzles: {sources}; split by the `{settings.data.scheme}` scheme.",
         f"LoRA of rank {config.lora_rank} and alpha {config.lora_alpha:g} on the language model's {layers}.",
@@ -79,7 +81,7 @@ def _card(base: str, revision: str, config: FinetuneSettings, settings: Settings
         cropped="cropped to its content and " * settings.data.crop,
         size=config.picture_size,
         prompt=_quoted(config.prompt(SAMPLE, "CAPTION" * settings.captions.enabled, reasons)),
-        target="a rationale, and then " * reasons + "a line such as `Answer: B`",
+        target=f"{first}, and then " * reasons + "a line such as `Answer: B`",
         thinking="" if config.thinking is None else f" The chat template gets `enable_thinking={config.thinking}`.",
         system=f" The system prompt is:\n\n{_quoted(config.system_prompt)}" if config.system_prompt else "",
     )

@@ -71,12 +71,13 @@ class ChatLearner(Learner[Example, Batch]):
         self._config, self._seed, self._machine, self._features = config, settings.seed, machine, features
         self._held_out, self._options = set(held_out), replace(Options.of(config), top_k=None)
         self.chat = chat = LocalChat(config.model, machine, config.batch_size, config.quantize)
-        fit_tile(chat, config.picture_size)
+        fit_tile(chat.processor, chat.model.config, config.picture_size)
         self._pictures = PictureTokens.of(chat, config, settings, machine)
         chat.cached_inputs = self._pictures.inputs if self._pictures else None
-        # A tokenizer cannot change its padding while another thread uses it, so each use has its own.
+        # A tokenizer cannot change its padding while another thread uses it, so each use has one, set here.
         self._processor, self._counter = copy.deepcopy(chat.processor), copy.deepcopy(chat.processor.tokenizer)
-        self._tokens(""), encode(self._processor, ["."], [])
+        self._tokens("")
+        encode(self._processor, ["."], [])
         [after_reply] = chat.script([Turn("", 0)] * 2, self._options)[1]
         self._stop = next((token for token in after_reply if token in chat.stops), self._counter.eos_token_id)
         if settings.train.gradient_checkpointing:

@@ -138,8 +138,8 @@ def tile_tokens(config: Any, picture_size: int) -> int | None:
     return int(side**2)
 
 
-def fit_tile(chat: LocalChat, picture_size: int) -> None:
+def fit_tile(processor: Any, config: Any, picture_size: int) -> None:
     """SmolVLM's processor would enlarge a small picture to a whole tile, and spend as much on it as on a large one."""
-    if tokens := tile_tokens(chat.model.config, picture_size):
-        chat.processor.image_seq_len = tokens
-        chat.processor.image_processor.max_image_size = {"longest_edge": picture_size}
+    if tokens := tile_tokens(config, picture_size):
+        processor.image_seq_len = tokens
+        processor.image_processor.max_image_size = {"longest_edge": picture_size}
