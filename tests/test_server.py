@@ -1,6 +1,8 @@
 """Chat models on a server: a mock shows each way in which real ones are reported to fail."""
 
 import asyncio
+import base64
+import io
 import json
 import math
 import os
@@ -15,6 +17,9 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+import torch
+from PIL import Image
+from torchvision.io import decode_png
 
 from smart_solver import pipeline
 from smart_solver.chat import chat, server
@@ -398,6 +403,16 @@ def test_a_picture_is_prepared_once_and_few_at_a_time(ask, mock, puzzles, monkey
     mock.reply = lambda _: GOOD
     ask("solver.samples=5", "solver.temperature=1", "solver.picture_size=28", puzzles=puzzles[:20])
     assert len(counts) == 20 and max(counts) <= 4 and len(mock.requests) >= 60
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 9), (9, 1), (301, 97)])
+def test_a_picture_is_sent_with_every_pixel(size):
+    picture = Image.frombytes("RGB", size, random.Random(0).randbytes(3 * math.prod(size)))
+    png = base64.b64decode(server._data_url(lambda: picture).removeprefix("data:image/png;base64,"))
+    Image.open(io.BytesIO(png)).verify()
+    assert Image.open(io.BytesIO(png)).tobytes() == picture.tobytes()
+    by_libpng = decode_png(torch.frombuffer(bytearray(png), dtype=torch.uint8))
+    assert by_libpng.permute(1, 2, 0).numpy().tobytes() == picture.tobytes()
 
 
 def test_a_notebooks_event_loop_is_no_obstacle(ask, mock):

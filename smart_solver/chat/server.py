@@ -1,8 +1,6 @@
 """A chat model behind an OpenAI-compatible server, such as vLLM or SGLang."""
 
 import asyncio
-import base64
-import io
 import ipaddress
 import json
 import logging
@@ -25,6 +23,7 @@ from smart_solver.chat.conversation import LazyPicture, Reply, Request
 from smart_solver.chat.engines import Engine
 from smart_solver.config import KEY_VARIABLE, ChatSettings
 from smart_solver.errors import InputError, StageError
+from smart_solver.runtime.pictures import png_url
 from smart_solver.runtime.prefetch import CORES
 
 log = logging.getLogger(__name__)
@@ -189,5 +188,4 @@ def _asked_pause(headers: Mapping[str, str]) -> float | None:
 
 
 def _data_url(picture: LazyPicture) -> str:
-    picture().save(png := io.BytesIO(), "PNG", compress_level=3)
-    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    return png_url(picture())

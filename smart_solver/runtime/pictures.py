@@ -1,10 +1,15 @@
-"""The one place that opens a picture."""
+"""The one place that opens a picture, or writes one as a data URL."""
 
+import base64
+import io
+import math
 import struct
 import warnings
+import zlib
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 from PIL import ExifTags, Image, ImageChops, PngImagePlugin, UnidentifiedImageError
 from pillow_heif import register_heif_opener
 
@@ -14,6 +19,12 @@ MAX_PIXELS = 100_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "HEIF")
 MARGIN = 0.03
 """White kept around cropped content, as a fraction of its longer side."""
+LARGEST_SIDE, SMALLEST_SIDE = 1200, 16
+"""Of a thumbnail."""
+PIXELS_PER_BYTE = 50
+"""About what a line drawing comes to as WebP. It only sets the first size that is tried."""
+TIGHT_ROOM = 12_000
+"""Below this many bytes a picture, more pixels at a low quality are easier to read than fewer at a high one."""
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -30,6 +41,8 @@ register_heif_opener(thumbnails=False)
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 # Pillow warns from 89 megapixels, below the limit that is enforced here.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+# Keeps up to 128 MB for the next picture. Fresh memory took a sixth of the time to prepare one.
+Image.core.set_blocks_max(8)
 
 
 def open_picture(path: Path | BinaryIO) -> Image.Image:
@@ -71,6 +84,45 @@ def prepare_picture(path: Path | None, size: int, crop: bool) -> Image.Image:
 def is_blank(picture: Image.Image) -> bool:
     """Whether every pixel is white."""
     return ImageChops.invert(picture).getbbox() is None
+
+
+def png_url(picture: Image.Image) -> str:
+    """An RGB picture, with no loss. Pillow tries several filters on each row, which takes twice the time in all."""
+    width, height = picture.size
+    pixels = np.asarray(picture).reshape(height, 3 * width)
+    rows = np.empty((height, 1 + 3 * width), np.uint8)
+    rows[:, 0], rows[0, 1:] = 2, pixels[0]  # Filter 2 stores a row as its difference from the one above.
+    np.subtract(pixels[1:], pixels[:-1], out=rows[1:, 1:])
+    (png := io.BytesIO()).write(b"\x89PNG\r\n\x1a\n")
+    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)  # 8 bits a channel, RGB.
+    for name, content in ((b"IHDR", header), (b"IDAT", zlib.compress(rows.data, 1)), (b"IEND", b"")):
+        PngImagePlugin.putchunk(png, name, content)
+    return _data_url("png", png)
+
+
+def thumbnail_url(picture: Image.Image, room: int) -> str:
+    """As WebP, shrunk in place until the URL has at most `room` bytes."""
+    scale = min(1, math.sqrt(PIXELS_PER_BYTE * room / (picture.width * picture.height)))
+    side = max(SMALLEST_SIDE, min(LARGEST_SIDE, round(scale * max(picture.size))))
+    while True:
+        picture.thumbnail((side, side), Image.Resampling.LANCZOS)
+        picture.save(webp := io.BytesIO(), "WEBP", quality=20 if room < TIGHT_ROOM else 70, method=2)
+        if len(url := _data_url("webp", webp)) <= room or side <= SMALLEST_SIDE:
+            return url
+        # Bytes grow with the side for a drawing, and with its square for a photograph.
+        side = max(SMALLEST_SIDE, int(0.95 * side * (room / len(url)) ** 0.6))
+
+
+def open_url(url: str) -> Image.Image:
+    """The picture in a data URL. Nothing is ever fetched."""
+    try:
+        return open_picture(io.BytesIO(base64.b64decode(url.partition(";base64,")[2])))
+    except ValueError as error:
+        raise InputError(f"not a picture's data URL ({error})") from error
+
+
+def _data_url(kind: str, file: io.BytesIO) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def _orientation(picture: Image.Image) -> object:
