@@ -17,7 +17,7 @@ from smart_solver.pipeline.rehearsal.forecast import Check
 from smart_solver.runs import members_of
 from smart_solver.runtime import hub
 from smart_solver.runtime.disk import size_text
-from smart_solver.runtime.machine import INSTALL, Machine, driver_version
+from smart_solver.runtime.machine import INSTALL, Machine, driver_version, has_bf16
 from smart_solver.runtime.prefetch import CORES
 
 CORES_FOR_A_GPU = 4
@@ -40,8 +40,10 @@ def check_models(settings: Settings, machine: Machine) -> Check:
 
 
 def _cards(machine: Machine) -> Iterator[Check]:
+    is_native = machine.precision == "fp32" or has_bf16(machine.is_gpu)
     if not machine.is_gpu:
-        yield Check("Device", f"{machine}, with torch {torch.__version__}")
+        note = "; it only emulates bf16, which is slower than precision=fp32" * (not is_native)
+        yield Check("Device", f"{machine}, with torch {torch.__version__}{note}", is_native)
         return
     driver = ".".join(map(str, driver_version() or "?"))
     found = f"runs up to CUDA {driver}, and torch {torch.__version__} was built for CUDA {torch.version.cuda}"
@@ -52,7 +54,6 @@ def _cards(machine: Machine) -> Iterator[Check]:
             f"torch cannot compute on this card ({error}). The driver {found}. Try:\n  {INSTALL}"
         ) from error
     yield Check("Driver", found)
-    is_native = machine.precision == "fp32" or torch.cuda.is_bf16_supported(including_emulation=False)
     own = (torch.cuda.get_device_name(), *torch.cuda.mem_get_info(), is_native)
     for rank, (name, free, total, native) in enumerate(machine.ranks.all_gather(own)):
         is_free = free > total - 2 * 2**30
