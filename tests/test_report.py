@@ -26,6 +26,7 @@ from smart_solver.report import cards, downloads, facts
 from smart_solver.report import page as report_page
 from smart_solver.report.inputs import Origin, OtherRun
 from smart_solver.report.page import write_report
+from smart_solver.runtime.pictures import png_url, thumbnail_url
 
 HOSTILE = "</script><img src=x onerror=\"document.title='run'\"><b>$\\frac{$ {{ 7 * 7 }} <!-- cards --> &#?%=+ \ud83d"
 VIEWS = ("summary", "breakdown", "comparison", "puzzles", "training", "tables")
@@ -97,6 +98,38 @@ def beside(puzzles, predictions, title, name, others, origin=None):
     standings = compare(puzzles, {name: [others], title: [predictions]})
     own = score(puzzles, others)
     return OtherRun(name=name, predictions=others, score=own, standings=standings, origin=origin or Origin())
+
+
+@browser_test
+def test_tool_calls_are_shown_as_text_and_pictures(page, puzzles, tmp_path):
+    red = Image.new("RGB", (40, 30), "red")
+    svg = f"data:image/svg+xml;base64,{base64.b64encode(b'<svg/>').decode()}"
+    pictures = [thumbnail_url(red, 8000), png_url(red), svg, "http://127.0.0.1:9/a.png"]
+    calls = [
+        {"sample": 1, "code": HOSTILE, "output": "three  apples", "pictures": pictures},
+        {"sample": 2, "code": "1 / 0", "output": HOSTILE, "failed": True},
+    ]
+    predictions = [answer(puzzles[0], calls=calls), answer(puzzles[1], calls=[7]), answer(puzzles[2], calls="many")]
+    write_report(path := tmp_path / "report.html", "tools", puzzles[:3], predictions, score(puzzles[:3], predictions))
+
+    visit(page, path, f"#puzzle?id={puzzles[0].id}")
+    assert page.locator(".calls li > b").all_inner_texts() == ["Sample 1, call 1", "Sample 2, call 1 · failed"]
+    code, printed, _, error = page.locator(".calls pre").all_inner_texts()
+    assert code[:-1] == error[:-1] == HOSTILE[:-1] and printed == "three  apples"
+    assert page.locator(".shown img").evaluate_all("found => found.map(each => each.naturalWidth)") == [40, 40]
+    assert page.get_by_text("A picture is left out").count() == 2
+    for query in ("q=apples", "flag=calls_failed"):
+        visit(page, path, f"#puzzles?{query}")
+        assert listed(page) == [puzzles[0].id]
+
+
+def test_any_number_of_tool_calls_fits_the_report(puzzles):
+    noise = (Image.frombytes("RGB", (99, 99), random.Random(at).randbytes(3 * 99 * 99)) for at in range(60))
+    calls = [{"code": "x" * 900, "output": "y" * 900, "pictures": [thumbnail_url(each, 8000)]} for each in noise]
+    entries = cards.entries(puzzles[:2], [([answer(puzzles[0], calls=calls * 9), answer(puzzles[1])], Origin())])
+    data = cards.card_data(entries, ["tools"], budget=40_000)
+    assert len(data) <= 40_000 and json.loads(data)["cards"][0]["answers"][0]["called"] == 540
+    assert 0 < sum(map(bool, json.loads(data)["shown"])) < 60
 
 
 @pytest.fixture(scope="module")

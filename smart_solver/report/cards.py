@@ -1,6 +1,6 @@
 """The puzzle list as data: one card a puzzle, within a size that a browser opens at once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +9,10 @@ from jinja2.utils import htmlsafe_json_dumps
 from smart_solver.evaluation.metrics import is_right, is_unanswered
 from smart_solver.evaluation.pairing import pair
 from smart_solver.puzzle import LETTERS, Prediction, Puzzle
+from smart_solver.report.calls import calls_of, shown_pictures
 from smart_solver.report.filters import FILTERS, Values, filter_values, flags, route, versus_values
 from smart_solver.report.inputs import Origin
-from smart_solver.report.thumbnails import thumbnails
+from smart_solver.report.thumbnails import call_thumbnails, thumbnails
 
 MOST_CARDS = 10_000
 TEXT_SHARE = 0.4
@@ -56,13 +57,15 @@ def card_data(entries: Sequence[Entry], names: Sequence[str], budget: int) -> by
     # Cards name their pictures by number, since puzzles can share one.
     paths = dict.fromkeys(entry.puzzle.picture for entry in shown if not entry.puzzle.text_only)
     numbers = {path: number for number, path in enumerate(filter(None, paths))}
-    cards = []
+    urls = shown_pictures(answer for entry in shown for answer, _ in entry.answers)
+    cards, url_numbers = [], {url: number for number, url in enumerate(urls)}
     for entry in shown:
-        card, picture = _fitted(entry, int(TEXT_SHARE * budget) // count), entry.puzzle.picture
+        card, picture = _fitted(entry, int(TEXT_SHARE * budget) // count, url_numbers), entry.puzzle.picture
         if picture and not entry.puzzle.text_only:
             card["picture"] = numbers[picture]
         cards.append(card)
     data = {"cards": cards, "total": len(entries), "runs": names, "filters": FILTERS, "letters": LETTERS}
+    data["shown"] = call_thumbnails(urls, (budget - len(_json(data))) // 2)
     return _json(data | {"pictures": thumbnails(list(numbers), budget - len(_json(data)))})
 
 
@@ -75,15 +78,15 @@ def _json(data: object) -> bytes:
     return htmlsafe_json_dumps(data, separators=(",", ":"), ensure_ascii=False).encode(errors="replace")
 
 
-def _fitted(entry: Entry, room: int) -> dict[str, Any]:
+def _fitted(entry: Entry, room: int, url_numbers: Mapping[str, int]) -> dict[str, Any]:
     """The card, with its longest texts shortened until it fits."""
     longest = room
-    while len(_json(card := _card(entry, longest))) > room and longest > SHORTEST_TEXT:
+    while len(_json(card := _card(entry, longest, url_numbers))) > room and longest > SHORTEST_TEXT:
         longest = longest * 4 // 5
     return card
 
 
-def _card(entry: Entry, longest: int) -> dict[str, Any]:
+def _card(entry: Entry, longest: int, url_numbers: Mapping[str, int]) -> dict[str, Any]:
     puzzle = entry.puzzle
     return {
         "id": puzzle.id,
@@ -93,7 +96,10 @@ def _card(entry: Entry, longest: int) -> dict[str, Any]:
         "note": ["Reference rationale", _clip(puzzle.rationale, longest)] if puzzle.rationale else None,
         "file": puzzle.picture and _clip(puzzle.picture.name, longest),
         "values": entry.values,
-        "answers": [_answer(puzzle, answer, marked, longest) for answer, marked in entry.answers],
+        "answers": [
+            _answer(puzzle, answer, marked, longest) | _calls(answer, longest, url_numbers)
+            for answer, marked in entry.answers
+        ],
     }
 
 
@@ -116,6 +122,22 @@ def _answer(puzzle: Puzzle, answer: Prediction | None, marked: list[str], longes
         "notes": [[title, _clip(text, longest)] for title, text in notes.items() if text],
     }
     return {name: value for name, value in shown.items() if value not in (None, "", [])}
+
+
+def _calls(answer: Prediction | None, longest: int, url_numbers: Mapping[str, int]) -> dict[str, Any]:
+    """Shorter texts also mean fewer calls, so that any number of them fits."""
+    calls = calls_of(answer)
+    shown = [
+        {
+            "sample": call.sample,
+            "code": _clip(call.code, longest),
+            "output": _clip(call.output, longest),
+            "failed": call.failed,
+            "pictures": [url_numbers[url] for url in call.pictures[:longest] if url],
+        }
+        for call in calls[: longest // SHORTEST_TEXT]
+    ]
+    return {"calls": shown, "called": len(calls)} if calls else {}
 
 
 def _how(answer: Prediction) -> str:

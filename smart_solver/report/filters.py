@@ -2,6 +2,7 @@
 
 from smart_solver.evaluation.metrics import GROUPS_OF, is_right, is_unanswered
 from smart_solver.puzzle import Prediction, Puzzle
+from smart_solver.report.calls import calls_of
 
 FILTERS: dict[str, tuple[str, dict[str, str]]] = {
     "result": ("Result", {"wrong": "wrong", "right": "right", "unanswered": "unanswered"}),
@@ -31,6 +32,7 @@ FILTERS: dict[str, tuple[str, dict[str, str]]] = {
             "replies_cut": "reply cut",
             "replies_unread": "reply unread",
             "replies_failed": "request failed",
+            "calls_failed": "tool call failed",
         },
     ),
 }
@@ -74,6 +76,7 @@ def flags(puzzle: Puzzle, answer: Prediction | None, expects_caption: bool) -> l
         "no_caption": expects_caption and puzzle.picture and not puzzle.text_only and not trace.get("caption"),
         "caption_cut": trace.get("caption_cut") or trace.get("caption_tokens_dropped"),
         "replies_cut": trace.get("replies_cut") or trace.get("reasoning_cut"),
+        "calls_failed": any(call.failed for call in calls_of(answer)),
     }
     return [name for name in FILTERS["flag"][1] if marked.get(name)]
 

@@ -1,7 +1,7 @@
 // Draws a puzzle's card.
 const NOTE_END = 140;
 const byId = (id) => document.getElementById(id);
-const { cards, pictures, total, runs, filters, letters } = JSON.parse(byId("data").textContent);
+const { cards, pictures, shown, total, runs, filters, letters } = JSON.parse(byId("data").textContent);
 
 // Strings are appended as text nodes, so nothing from a puzzle or a model is ever read as markup.
 function make(tag, properties, ...children) {
@@ -20,19 +20,23 @@ function label(filter, value) {
   return Object.hasOwn(labels, value) ? labels[value] : value;
 }
 
-function enlarge(card) {
-  Object.assign(byId("large"), { src: pictures[card.picture], alt: `The picture of puzzle ${card.id}` });
-  byId("large-name").textContent = card.file;
+function enlarge(src, alt, name) {
+  Object.assign(byId("large"), { src, alt });
+  byId("large-name").textContent = name;
   byId("zoom").showModal();
 }
 
 function drawPicture(card) {
   if (card.picture === undefined) return null;
   if (!pictures[card.picture]) return make("p", { className: "picture missing" }, `${card.file} could not be read.`);
+  return drawEnlargeable("picture", pictures[card.picture], `picture of puzzle ${card.id}`, card.file);
+}
+
+function drawEnlargeable(className, src, what, name) {
   return make(
     "button",
-    { type: "button", className: "picture", title: "Enlarge", onclick: () => enlarge(card) },
-    make("img", { src: pictures[card.picture], alt: `Enlarge the picture of puzzle ${card.id}` }),
+    { type: "button", className, title: "Enlarge", onclick: () => enlarge(src, `The ${what}`, name) },
+    make("img", { src, alt: `Enlarge the ${what}` }),
   );
 }
 
@@ -73,6 +77,35 @@ function drawNote([title, text], more) {
   return make("details", { open: true }, make("summary", {}, title), make("p", { className: "note" }, parts));
 }
 
+function drawCall(call, at, calls) {
+  const number = at + 1 - calls.findIndex((each) => each.sample === call.sample);
+  const name = `Sample ${call.sample}, call ${number}`;
+  const drawShown = (picture) =>
+    shown[picture]
+      ? drawEnlargeable("shown", shown[picture], `picture that call ${number} showed`, name)
+      : make("p", { className: "muted" }, "A picture is left out of this report.");
+  return make(
+    "li",
+    {},
+    make("b", {}, name, call.failed && " · failed"),
+    make("pre", { className: "code" }, call.code),
+    call.output && make("pre", { className: call.failed ? "output failed" : "output" }, call.output),
+    call.pictures.map(drawShown),
+  );
+}
+
+// In the list they are folded, since a puzzle may have dozens.
+function drawCalls({ calls, called }, more) {
+  if (!calls) return null;
+  return make(
+    "details",
+    { className: "calls", open: !more },
+    make("summary", {}, `Tool calls: ${called}`),
+    make("ol", {}, calls.map(drawCall)),
+    called > calls.length && make("p", { className: "muted" }, `The other ${called - calls.length} are in the predictions.`),
+  );
+}
+
 function cautions({ route, flags = [] }) {
   return [...(route === "wrong" ? ["wrong route"] : []), ...flags.map((flag) => label("flag", flag))];
 }
@@ -91,10 +124,17 @@ function drawAnswers(card, more) {
   const [own] = card.answers;
   if (runs.length === 1) {
     const columns = [make("div", {}, drawChoice(card, own)), make("div", {}, notes(own), reference)];
-    return make("div", { className: "columns" }, columns);
+    return [make("div", { className: "columns" }, columns), drawCalls(own, more)];
   }
   const columns = card.answers.map((answer, run) =>
-    make("div", {}, make("h4", {}, make("span", {}, runs[run]), drawBadges(answer)), drawChoice(card, answer), notes(answer)),
+    make(
+      "div",
+      {},
+      make("h4", {}, make("span", {}, runs[run]), drawBadges(answer)),
+      drawChoice(card, answer),
+      notes(answer),
+      drawCalls(answer, more),
+    ),
   );
   return [make("div", { className: "columns" }, columns), reference];
 }

@@ -12,6 +12,7 @@ function searchText(card) {
     [card.id, card.file, card.question, card.options, card.note?.[1], card.options.length ? "" : card.key],
     ["skill", "root", "tag"].map((name) => card.values[name]),
     card.answers.map((each) => [each.generated, each.how, cautions(each), each.notes?.map(([, text]) => text)]),
+    card.answers.map((each) => each.calls?.map(({ code, output }) => [code, output])),
   ]
     .flat(Infinity)
     .join("\n")
