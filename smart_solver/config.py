@@ -84,6 +84,7 @@ class ServerSettings:
     tensor_parallel: int | None = bounded(None, 1, 64)
     memory: float | None = bounded(None, 0.01, 1)
     reasoning_parser: str | None = None
+    tool_parser: str | None = None
 
 
 @dataclass
@@ -122,8 +123,9 @@ class ChatSettings:
         # The address is saved with the run, so it may hold no password or query. Nor is it echoed.
         if server.url is not None and not _is_address(server.url):
             yield f"{name}.server.url: expected http(s)://HOST:PORT/v1; a key goes in {KEY_VARIABLE}"
-        if server.reasoning_parser is not None and not re.fullmatch(r"\w[\w-]*", server.reasoning_parser):
-            yield f"{name}.server.reasoning_parser: expected a name, such as qwen3"
+        for parser, example in (("reasoning_parser", "qwen3"), ("tool_parser", "qwen3_coder")):
+            if (value := getattr(server, parser)) is not None and not re.fullmatch(r"\w[\w-]*", value):
+                yield f"{name}.server.{parser}: expected a name, such as {example}"
         if self.starts_engine and self.quantize != "none":
             yield f"{name}.quantize is for a model in this process; give an engine a quantized model"
         if self.adapter and server.url:

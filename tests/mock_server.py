@@ -17,6 +17,13 @@ def completion(text, reason="stop", **more):
     return 200, {"choices": [choice], "usage": {"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": 10}}
 
 
+def calling(*programs):
+    """A reply that calls the Python tool with each."""
+    functions = ({"name": "python", "arguments": json.dumps({"code": code})} for code in programs)
+    calls = [{"id": f"id-{at}", "type": "function", "function": function} for at, function in enumerate(functions)]
+    return completion(None, "tool_calls", tool_calls=calls)
+
+
 def last_text(request):
     return request["messages"][-1]["content"][-1]["text"]
 

@@ -21,7 +21,7 @@ from smart_solver.evaluation.answers import read_answers
 from smart_solver.features import sam
 from smart_solver.presets import load_settings
 from smart_solver.runtime.machine import choose_machine
-from tests.mock_server import KEY, completion
+from tests.mock_server import KEY, calling, completion
 from tests.test_finetune import probabilities, tiny_job
 from tests.test_server import captions_of, wait_until
 
@@ -203,7 +203,10 @@ def test_vllms_own_parser_and_schema_take_what_is_sent(mock, puzzles, tmp_path):
     every += ["repetition_penalty=1.1", "logprobs=true", "extra.reasoning_effort=low", "samples=1"]
     settings = [mock.setting, mock.solver_setting, "captions.enabled=true", f"cache.dir={tmp_path}/cache"]
     pipeline.answer("reasoner-vllm", puzzles[:1], [*settings, *(f"solver.{each}" for each in every)])
-    line = arguments("solver.server.tensor_parallel=2", "solver.server.memory=0.8", "precision=bf16")
+    mock.reply = lambda request: completion("Hmm.") if len(request["messages"]) > 1 else calling("show(picture)")
+    pipeline.answer("reasoner-tools", puzzles[:1], [*settings, "solver.samples=1"])
+    flags = ["tensor_parallel=2", "memory=0.8", "tool_parser=qwen3_coder"]
+    line = arguments(*(f"solver.server.{flag}" for flag in flags), "precision=bf16")
 
     def check(line, bodies):
         return subprocess.run(
@@ -221,7 +224,11 @@ def test_vllms_own_parser_and_schema_take_what_is_sent(mock, puzzles, tmp_path):
     print(f"{wheel.name} takes `vllm {' '.join(line)}` and {len(mock.bodies)} kinds of request.")
     expected = {"tensor_parallel_size": 2, "data_parallel_size": 2, "max_model_len": 40960, "revision": "abc"}
     assert expected.items() <= found["arguments"].items() and found["arguments"]["reasoning_parser"] in found["parsers"]
-    assert found["unknown"] == [[], [], [], [], ["topk"]]
+    assert found["unknown"] == [[]] * 7 + [["topk"]] and found["tool_choices"][4:7] == ["auto", "auto", "none"]
+    assert found["arguments"]["enable_auto_tool_choice"]
+    assert found["arguments"]["tool_call_parser"] in found["tool_parsers"]
+    _, said, result, shown = found["conversations"][5]
+    assert said["tool_calls"][0]["id"] == result["tool_call_id"] and shown["content"][0] == {"type": "image"}
     assert all(part in found["sampling"][2] for part in ("top_k=20", "thinking_token_budget=100", "logprobs=8"))
     assert "unrecognized arguments" in check([*line, "--no-such-flag"], []).stderr
     assert "validation error" in check(line, [mock.bodies[0] | {"messages": [{"content": 3}]}]).stderr

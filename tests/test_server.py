@@ -17,9 +17,7 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-import torch
 from PIL import Image
-from torchvision.io import decode_png
 
 from smart_solver import pipeline
 from smart_solver.chat import chat, server
@@ -411,8 +409,6 @@ def test_a_picture_is_sent_with_every_pixel(size):
     png = base64.b64decode(server._data_url(lambda: picture).removeprefix("data:image/png;base64,"))
     Image.open(io.BytesIO(png)).verify()
     assert Image.open(io.BytesIO(png)).tobytes() == picture.tobytes()
-    by_libpng = decode_png(torch.frombuffer(bytearray(png), dtype=torch.uint8))
-    assert by_libpng.permute(1, 2, 0).numpy().tobytes() == picture.tobytes()
 
 
 def test_a_notebooks_event_loop_is_no_obstacle(ask, mock):

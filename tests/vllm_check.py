@@ -54,6 +54,8 @@ def main():
     from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
     from vllm.reasoning import ReasoningParserManager
+    from vllm.renderers.chat_utils.chat_message import parse_chat_message_content
+    from vllm.tool_parsers import ToolParserManager
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     given = json.load(sys.stdin)
@@ -65,6 +67,16 @@ def main():
     found = {
         "arguments": vars(parsed),
         "parsers": ReasoningParserManager.list_registered(),
+        "tool_parsers": ToolParserManager.list_registered(),
+        "conversations": [
+            [
+                part
+                for said in request.messages
+                for part in parse_chat_message_content(said, MagicMock(), "openai", False)
+            ]
+            for request in requests
+        ],
+        "tool_choices": [request.tool_choice for request in requests],
         "unknown": [sorted(request.model_extra) for request in requests],
         "sampling": [repr(request.to_sampling_params(100, {})) for request in requests],
     }

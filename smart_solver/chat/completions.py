@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from smart_solver.chat.conversation import LazyPicture, Reply, Request, as_text, message
+from smart_solver.chat.conversation import Call, LazyPicture, Message, Reply, Request, as_text, message
 from smart_solver.evaluation.choices import deciding_token, label_in
 
 MOST_LOGPROBS = 20
@@ -43,11 +43,22 @@ class _Logprobs(msgspec.Struct):
     content: list[_Token] | None = None
 
 
+class _Function(msgspec.Struct):
+    name: str | None = None
+    arguments: Any = None
+
+
+class _Call(msgspec.Struct):
+    id: str | None = None
+    function: _Function | None = None
+
+
 class _Message(msgspec.Struct):
     content: str | list[dict[str, Any] | str] | None = None
     reasoning: Any = None
     reasoning_content: str | None = None
     refusal: str | None = None
+    tool_calls: list[_Call] | None = None
 
 
 class _Choice(msgspec.Struct):
@@ -81,10 +92,9 @@ def request_body(
         sampling = {"generation_config": json.dumps(own) if own else None}
     body = {
         "model": model,
-        "messages": [
-            message(said.role, as_text(said.text), *[_image(pictures[p]) for p in filter(None, [said.picture])])
-            for said in request.messages
-        ],
+        "messages": [_written(said, pictures) for said in request.messages],
+        "tools": options.functions,
+        "tool_choice": options.tool_choice,
         "max_tokens": None if options.extra.get("max_completion_tokens") else request.max_tokens,
         "temperature": request.temperature,
         "top_p": request.top_p if is_sampled else None,
@@ -104,7 +114,7 @@ def refused_field(error: RequestError, body: Mapping[str, Any], request: Request
     """A field that the error names, and that a request can do without, or can call by another name."""
     if error.status not in (400, 422) or TOO_LONG.search(str(error)):
         return None
-    spare = ["max_tokens", "seed", "logprobs"]
+    spare = ["max_tokens", "seed", "logprobs", "tool_choice"]
     if body.get("chat_template_kwargs") == {"enable_thinking": False}:
         spare.append("chat_template_kwargs")
     return next(
@@ -141,7 +151,8 @@ def read_reply(content: bytes, labels: Sequence[str]) -> Reply:
     # vLLM's name for a thinking model's thoughts, and then its older one, which SGLang keeps.
     thoughts = (said.reasoning if isinstance(said.reasoning, str) else "") or said.reasoning_content or ""
     text, cut = _text_of(said), choice.finish_reason == "length"
-    if not (text or thoughts.strip() or cut):
+    calls = () if cut else tuple(map(_call_of, said.tool_calls or ()))  # Half of a program is not run.
+    if not (text or thoughts.strip() or cut or calls):
         raise RequestError("the reply is empty")
     usage = completion.usage or _Usage()
     prompt, total = usage.prompt_tokens or 0, usage.total_tokens or 0
@@ -154,6 +165,7 @@ def read_reply(content: bytes, labels: Sequence[str]) -> Reply:
         probabilities=_probabilities(choice.logprobs, labels) if text and not cut else (),
         prompt_tokens=prompt,
         completion_tokens=max(usage.completion_tokens or 0, total - prompt),  # Some count thoughts only in the total.
+        calls=calls,
     )
 
 
@@ -163,6 +175,28 @@ def error_text(error: Any) -> str:
         about = error.get("param")
         error = f"{inner} ({about})" if about and isinstance(inner, str) and str(about) not in inner else inner
     return " ".join(str(error).split())
+
+
+def _written(said: Message, pictures: Mapping[LazyPicture, str]) -> dict[str, Any]:
+    if said.role == "tool":
+        return {"role": "tool", "tool_call_id": said.call_id, "content": as_text(said.text)}
+    if not said.calls:
+        return message(said.role, as_text(said.text), *([_image(pictures[said.picture])] if said.picture else []))
+    calls = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": as_text(call.arguments)}}
+        for call in said.calls
+    ]
+    # vLLM takes this name as well as its newer one.
+    thoughts = {"reasoning_content": as_text(said.thoughts)} if said.thoughts else {}
+    return {"role": said.role, "content": as_text(said.text), "tool_calls": calls} | thoughts
+
+
+def _call_of(call: _Call) -> Call:
+    """Its id and name go back into the prompt, so they keep only the characters that such names have."""
+    function = call.function or _Function()
+    arguments = function.arguments if isinstance(function.arguments, str) else json.dumps(function.arguments)
+    own_id, name = (re.sub(r"[^\w.:-]", "_", text, flags=re.ASCII) for text in (call.id or "", function.name or "_"))
+    return Call(own_id, name, arguments)
 
 
 def _text_of(said: _Message) -> str:

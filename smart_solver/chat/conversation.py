@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import astuple, dataclass, field, fields
 from typing import Any, Literal, Self
 
 from PIL import Image
@@ -22,13 +22,46 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Message:
-    """`picture_key` stands for the picture in a cache. Messages that share a `picture` object prepare it once."""
+class Call:
+    """A model's call of a tool. `arguments` should be JSON."""
 
-    role: Literal["system", "user", "assistant"]
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
+class CallResult:
+    """What a call came to. The `pictures` that it showed and their `thumbnails`, for the trace, are data URLs."""
+
+    output: str
+    pictures: tuple[str, ...] = ()
+    thumbnails: tuple[str, ...] = ()
+    has_failed: bool = False
+    was_stopped: bool = False
+    warning: str = ""
+
+
+@dataclass(frozen=True)
+class Message:
+    """`picture_key` stands for the picture in a cache. Messages that share a `picture` object prepare it once.
+
+    An assistant's message may hold `calls`, with the `thoughts` that led to them. A tool's names its `call_id`.
+    """
+
+    role: Literal["system", "user", "assistant", "tool"]
     text: str
     picture: LazyPicture | None = None
     picture_key: str = ""
+    calls: tuple[Call, ...] = ()
+    thoughts: str = ""
+    call_id: str = ""
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Its part of a cache's key."""
+        of_tools = ([astuple(call) for call in self.calls], self.thoughts, self.call_id)
+        return self.role, self.text, self.picture_key, *(of_tools if any(of_tools) else ())
 
 
 @dataclass(frozen=True)
@@ -43,6 +76,8 @@ class Options:
     thinking_budget: int | None = None
     logprobs: bool = True
     extra: Mapping[str, Any] = field(default_factory=dict)
+    functions: tuple[Mapping[str, Any], ...] | None = None
+    tool_choice: Literal["none"] | None = None
 
     @classmethod
     def of(cls, settings: ChatSettings) -> Self:
@@ -93,6 +128,7 @@ class Reply:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     failure: str | None = None
+    calls: tuple[Call, ...] = ()
 
 
 Ask = Callable[[Request], Awaitable[Reply]]

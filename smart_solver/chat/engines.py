@@ -110,9 +110,16 @@ def arguments(chat: ChatSettings, settings: Settings, model: str, port: int, gpu
     else:
         flags |= {"revision": revision, "served-model-name": model, "reasoning-parser": server.reasoning_parser}
         flags["gpu-memory-utilization" if server.engine == "vllm" else "mem-fraction-static"] = server.memory
+        flags["tool-call-parser"] = server.tool_parser
         flags["tensor-parallel-size"] = tensor_parallel
         flags["data-parallel-size"] = gpus // tensor_parallel if gpus >= 2 * tensor_parallel else None
-    return ["serve", name, *(word for flag, value in flags.items() if value for word in (f"--{flag}", str(value)))]
+    words = [word for flag, value in flags.items() if value for word in (f"--{flag}", str(value))]
+    return [
+        "serve",
+        name,
+        *words,
+        *(["--enable-auto-tool-choice"] if server.engine == "vllm" and server.tool_parser else []),
+    ]
 
 
 def find_program(chat: ChatSettings) -> str:

@@ -1,11 +1,13 @@
-"""The cache of a chat model's replies."""
+"""The cache of a chat model's replies, and of its tool calls' results."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 
-from smart_solver.chat.conversation import Options, Reply, Request
+import msgspec
+
+from smart_solver.chat.conversation import Call, CallResult, Options, Reply, Request
 from smart_solver.runtime.cache import Store, digest
 
 
@@ -24,7 +26,7 @@ class ReplyCache:
 
     def key(self, request: Request) -> bytes:
         """Where the request's reply is, or will be."""
-        said = [(message.role, message.text, message.picture_key) for message in request.messages]
+        said = [message.identity for message in request.messages]
         asked = {name: value for name, value in vars(request).items() if name != "options"} | {"messages": said}
         options = json.loads(json.dumps(request.options.changed_from(self._usual), sort_keys=True))
         key = digest(json.dumps(asked | options).encode())
@@ -36,12 +38,19 @@ class ReplyCache:
         if key not in self._store:
             return None
         stored = json.loads(self._store.read([key])[0])
-        return Reply(probabilities=stored.pop("shares"), **stored | {"tokens": ()})
+        calls = tuple(Call(**call) for call in stored.pop("calls", ()))
+        return Reply(probabilities=stored.pop("shares"), calls=calls, **stored | {"tokens": ()})
 
     def put(self, key: bytes, reply: Reply) -> None:
         stored = asdict(reply) | {"shares": reply.probabilities}
-        kept = {name: value for name, value in stored.items() if name not in ("tokens", "probabilities", "failure")}
-        self._add({key: json.dumps(kept).encode()})
+        left_out = {"tokens", "probabilities", "failure"} | (set() if reply.calls else {"calls"})
+        self._add({key: json.dumps({name: value for name, value in stored.items() if name not in left_out}).encode()})
+
+    def get_result(self, key: bytes) -> CallResult | None:
+        return msgspec.json.decode(self._store.read([key])[0], type=CallResult) if key in self._store else None
+
+    def put_result(self, key: bytes, result: CallResult) -> None:
+        self._add({key: msgspec.json.encode(result)})
 
     def forget(self, key: bytes) -> None:
         """The same request will be asked again."""

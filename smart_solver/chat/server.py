@@ -23,13 +23,10 @@ from smart_solver.chat.conversation import LazyPicture, Reply, Request
 from smart_solver.chat.engines import Engine
 from smart_solver.config import KEY_VARIABLE, ChatSettings
 from smart_solver.errors import InputError, StageError
-from smart_solver.runtime.pictures import png_url
-from smart_solver.runtime.prefetch import CORES
+from smart_solver.runtime.pictures import DECODERS, png_url
 
 log = logging.getLogger(__name__)
 
-DECODERS = min(CORES, 4)
-"""Pictures that are decoded at once. SMART-101's largest take 150 MB each on the way to their small size."""
 FIRST_PAUSE, LONGEST_PAUSE, LONGEST_ASKED_PAUSE = 0.5, 8.0, 120.0
 PROBE_SECONDS = 5
 OUTAGE_STATUSES = (502, 503, 504)

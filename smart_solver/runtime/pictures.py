@@ -14,9 +14,12 @@ from PIL import ExifTags, Image, ImageChops, PngImagePlugin, UnidentifiedImageEr
 from pillow_heif import register_heif_opener
 
 from smart_solver.errors import InputError
+from smart_solver.runtime.prefetch import CORES
 
 MAX_PIXELS = 100_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "HEIF")
+DECODERS = min(CORES, 4)
+"""Pictures that a client decodes at once. SMART-101's largest take 150 MB each on the way to their small size."""
 MARGIN = 0.03
 """White kept around cropped content, as a fraction of its longer side."""
 LARGEST_SIDE, SMALLEST_SIDE = 1200, 16

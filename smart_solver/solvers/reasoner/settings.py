@@ -2,11 +2,12 @@
 
 import random
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from smart_solver.chat.prompts import PLACEHOLDERS, instruction_for, prompt_for
+from smart_solver.chat.tool.settings import NAME, PythonSettings
 from smart_solver.config import ChatSettings, ModelSetting, SolverSettings, bounded
 from smart_solver.errors import InputError
 from smart_solver.evaluation.choices import labels_of
@@ -37,6 +38,8 @@ class ReasonerSettings(ChatSettings, SolverSettings):
     rotate: bool = True
     examples: int = bounded(0, 0, 16)
     token_cap: int | None = bounded(None, 1)
+    tools: list[str] = field(default_factory=list)
+    python: PythonSettings = field(default_factory=PythonSettings)
 
     def features(self) -> tuple[str, ...]:
         return ("captions",)
@@ -62,6 +65,25 @@ class ReasonerSettings(ChatSettings, SolverSettings):
         can_budget = self.server.engine == "vllm" and self.server.reasoning_parser
         if self.thinking_budget and self.starts_engine and not can_budget:
             yield "solver.thinking_budget needs a model in this process, or vllm with solver.server.reasoning_parser"
+        yield from self._tool_problems() if self.tools else ()
+
+    def _tool_problems(self) -> Iterator[str]:
+        if self.tools != [NAME]:
+            yield f"solver.tools: the only tool is {NAME}, as in solver.tools=[{NAME}]"
+        if not self.is_served:
+            yield "solver.tools: a model in this process cannot call tools; set solver.server.engine or .url"
+        if self.starts_engine and (self.server.engine == "transformers" or not self.server.tool_parser):
+            yield "solver.tools needs vllm or sglang with solver.server.tool_parser, such as qwen3_coder"
+        if self.mode == "direct":
+            yield "solver.tools needs solver.mode=reason"
+        if "tools" in self.extra:
+            yield "solver.extra.tools would replace solver.tools"
+
+    def check_puzzles(self, puzzles: Sequence[Puzzle]) -> None:
+        if self.tools and puzzles:
+            from smart_solver.chat.tool.sandbox import require_sandbox
+
+            require_sandbox()
 
     def files(self) -> list[str]:
         return [EXAMPLES] if self.examples else []

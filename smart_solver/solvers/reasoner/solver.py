@@ -11,6 +11,8 @@ from functools import partial
 from smart_solver.chat import prompts
 from smart_solver.chat.chat import Chat
 from smart_solver.chat.conversation import Ask, Message, Options, Reply, Request, opening_messages
+from smart_solver.chat.tool.dialogue import Dialogue, converse, without_calls
+from smart_solver.chat.tool.session import Sandboxes, most_sandboxes
 from smart_solver.data.folder import read_folder, write_folder
 from smart_solver.evaluation.choices import labels_of, read_choice, read_open_answer
 from smart_solver.puzzle import Detail, Prediction, Puzzle
@@ -29,6 +31,8 @@ RECALLED_CHARACTERS, SECOND_REPLY_TOKENS = 4000, 256
 class Reasoner(Solver[ReasonerSettings]):
     _chat: Chat | None = None
     _until = math.inf
+    sandboxes = 0
+    """How many may live at once."""
 
     def train(self, train: Sequence[Puzzle], val: Sequence[Puzzle]) -> None:
         """Copies the examples into the run, so that it needs no data to answer."""
@@ -43,6 +47,10 @@ class Reasoner(Solver[ReasonerSettings]):
         cap = config.token_cap and math.ceil(config.token_cap / self.workers.working)
         self._chat = self.open_chat(cap)
         self.is_deeper_in_full = config.mode == "reason" or config.samples > 1
+        if config.tools:
+            on_node = self.workers.per_node // self.workers.step
+            self.sandboxes = most_sandboxes(config.python, config.server.concurrency, on_node)
+            log.info("The Python tool has room for %d sandboxes at once.", self.sandboxes)
 
     def open_chat(self, cap: int | None) -> Chat:
         """The model that answers, which may spend `cap` tokens."""
@@ -53,11 +61,12 @@ class Reasoner(Solver[ReasonerSettings]):
         return self.machine.ranks.one_a_node() if self.config.starts_engine else self.machine.ranks
 
     def predict(self, puzzles: Sequence[Puzzle], detail: Detail) -> Answers:
-        """Below full detail: one direct answer, with no caption."""
+        """Below full detail: one direct answer, with no caption and no tool."""
         assert self._chat
         config = self.config
         if detail != Detail.CAPTION and self.is_deeper_in_full:
             config = replace(config, mode="direct", samples=1, thinking=False if config.thinking else config.thinking)
+            config.tools = []
         self.features.keys |= self._example_keys
         asker = _Asker(self, self._chat, config, self._examples, with_captions=detail == Detail.CAPTION)
         order = list(range(len(puzzles)))
@@ -95,6 +104,7 @@ class _Asker:
         self._like = Request((), config.max_tokens, options=replace(Options.of(config), top_k=None))
         if self._reasons and config.temperature != 0:
             self._like = chat.sampled(self._like, config.temperature, config.top_p, config.top_k)
+        self._sandboxes = Sandboxes(config.python, config.picture_size, chat.cache, solver.sandboxes)
         self._before = list(opening_messages(config))
         for example in examples:
             worked = example.rationale if self._reasons else ""
@@ -123,9 +133,16 @@ class _Asker:
             request = replace(request, seed=1000 * self._seed + number)
         if puzzle.options and not (self._reasons or self._config.is_served):
             request = replace(request, max_tokens=0)  # In this process the labels' likelihoods need no reply.
-        sample = self._read((first := await ask(request),), shown)
+        if self._config.tools:
+            dialogue = await converse(ask, request, self._sandboxes, puzzle.picture if picture.picture else None)
+        else:
+            dialogue = Dialogue(request, [await ask(request)])
+        *steps, first = dialogue.replies
+        sample = self._read((first,), shown)
         if not (sample.has_vote or first.failure):
-            sample = self._read((first, await ask(self._once_more(request, first, shown))), shown)
+            again = self._once_more(without_calls(dialogue.request), first, shown)
+            sample = self._read((first, await ask(again)), shown)
+        sample = replace(sample, steps=steps, calls=dialogue.calls)
         if not sample.probabilities:
             return sample
         unrotated = [*sample.probabilities[-turn:], *sample.probabilities[:-turn]]

@@ -14,12 +14,15 @@ from smart_solver.puzzle import Prediction, Puzzle
 class Sample:
     """A reply, and a second if the first gave no answer. The last may give `probabilities` or an open `answer`.
 
-    `probabilities` are in the puzzle's own order of options.
+    `probabilities` are in the puzzle's own order of options. With a tool, `steps` are the replies that came before, and
+    `calls` what they called.
     """
 
     replies: tuple[Reply, ...]
     probabilities: Sequence[float] = ()
     answer: str | None = None
+    steps: Sequence[Reply] = ()
+    calls: Sequence[dict[str, Any]] = ()
 
     @property
     def has_vote(self) -> bool:
@@ -69,13 +72,14 @@ class Ballot:
         options, candidates = range(len(puzzle.options)), range(len(puzzle.options or self.answers))
         sums = [sum(sample.probabilities[option] for _, sample in self.votes) for option in options]
         winner = max(candidates, key=lambda each: (tally[each], sums[each] if sums else 0)) if tally else None
-        replies = [reply for sample in self.samples for reply in sample.replies]
-        told = next((sample for vote, sample in self.votes if vote == winner), self.samples[-1]).replies[0]
+        replies = [reply for sample in self.samples for reply in (*sample.steps, *sample.replies)]
+        told = next((sample for vote, sample in self.votes if vote == winner), self.samples[-1])
+        turns = (f"{reply.thoughts}\n{reply.text}".strip() for reply in (*told.steps, told.replies[0]))
         failures = [reply.failure for reply in replies if reply.failure]
         trace = {
             "rule": "vote" if len(self.samples) > 1 else mode,
-            "reasoning": f"{told.thoughts}\n{told.text}".strip(),
-            "reasoning_cut": told.cut,
+            "reasoning": "\n\n".join(filter(None, turns)),
+            "reasoning_cut": told.replies[0].cut,
             "samples": len(self.samples),
             "votes": [tally[each] for each in candidates],
             "prompt_tokens": sum(reply.prompt_tokens for reply in replies),
@@ -85,6 +89,8 @@ class Ballot:
             "replies_failed": len(failures),
             "failures": failures,
         } | more
+        if calls := [{"sample": at} | call for at, sample in enumerate(self.samples, 1) for call in sample.calls]:
+            trace["calls"] = calls
         if not puzzle.options:
             answer, trace = None if winner is None else self.answers[winner], trace | {"answers": self.answers}
             return Prediction(source=puzzle.source, id=puzzle.id, choice=None, generated=answer, trace=trace)
@@ -102,6 +108,8 @@ class Ballot:
             return first.failure or last.failure
         if first.cut:
             return "cut at solver.max_tokens, with no answer when asked again; raise it, or set solver.thinking_budget"
+        if first.calls:
+            return "the model went on calling the tool past solver.python.calls, and gave no answer"
         if not first.text:
             return "the reply is wholly in its thoughts (`reasoning_content`); check the server's reasoning parser"
         return f"no answer could be read from {first.text[-120:]!r}; see solver.template and solver.answer_pattern"
