@@ -1,7 +1,7 @@
 """The first items of a job are its trial: if most of them fail, the rest would too, and the job stops."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import chain
 
 from smart_solver.chat.replies import ReplyCache
@@ -24,7 +24,7 @@ class Trial:
         self._passes, self._causes = 0, Counter[str]()
         self._allowed = settings.failure_limit * len(self._judged)
         self._under_way: dict[int, list[bytes]] = {}
-        self._held: list[tuple[Sequence[bytes], Callable[[], None]]] = []
+        self._held: list[tuple[list[bytes], Callable[[], None]]] = []
 
     def start(self, position: int) -> list[bytes]:
         """The list that the keys of this item's requests are to be added to."""

@@ -45,7 +45,7 @@ PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 # Pillow warns from 89 megapixels, below the limit that is enforced here.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 # Keeps up to 128 MB for the next picture. Fresh memory took a sixth of the time to prepare one.
-Image.core.set_blocks_max(8)
+Image.core.set_blocks_max(8)  # type: ignore[attr-defined]
 
 
 def open_picture(path: Path | BinaryIO) -> Image.Image:
