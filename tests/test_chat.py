@@ -271,5 +271,5 @@ def test_smolvlm_gives_stock_tokens_from_one_tile(puzzles):
     ours = tokens_of(converse(chat, pictures, turns))
 
     hook.remove()
-    assert tiles == [2]
+    assert tiles == [1, 1]
     assert ours == each_alone(chat, pictures, turns)

@@ -156,7 +156,7 @@ class LocalChat:
             sampling["repetition_penalty"] = options.repetition_penalty
         with self._machine.reusing_memory():
             yield from torch.inference_mode()(self.model.generate)(
-                **inputs.to(self.model.device, self.model.dtype),
+                **self._encoded_singly(inputs.to(self.model.device, self.model.dtype)),
                 custom_generate=decode_rows,
                 rows=rows,
                 penalties=(options.presence_penalty or 0, options.frequency_penalty or 0),
@@ -167,6 +167,20 @@ class LocalChat:
                 max_new_tokens=most,
                 **sampling,
             )
+
+    @torch.inference_mode()
+    def _encoded_singly(self, inputs: BatchFeature) -> dict[str, Any]:
+        """On a CPU, SmolVLM's pictures are encoded a row at a time. A batch of 64 would take 5 GB, and more time."""
+        if self._machine.is_gpu or self.model.config.model_type != "idefics3" or "pixel_values" not in inputs:
+            return dict(inputs)
+        tiles, pixels = [], {name: each for name, each in inputs.items() if name.startswith("pixel_")}
+        for row in range(len(inputs["input_ids"])):
+            output = self.model.get_image_features(**{n: p[row, None] for n, p in pixels.items()}, return_dict=True)
+            tiles += output.pooler_output
+        output.pooler_output = tiles
+        return {name: inputs[name] for name in inputs.keys() - pixels.keys()} | {
+            "mm_encoder_outputs": {"image": output}
+        }
 
     @property
     def stops(self) -> set[int]:
