@@ -33,7 +33,7 @@ def precision(bench: Bench) -> None:
         for picture, reply in zip(pictures, replies, strict=True):
             text = opening + chat.processor.decode(reply.tokens)
             inputs = chat.processor(text=[text], images=[[picture()]], return_tensors="pt")
-            with _ProductsInFp32():
+            with _ProductsInFp32():  # type: ignore[no-untyped-call]
                 found.append(model(**inputs.to(model.device, model.dtype)).logits[0, -len(reply.tokens) - 1 :])
         return torch.cat(found).float().log_softmax(1)
 

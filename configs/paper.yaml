@@ -8,7 +8,7 @@ captions:
   picture_size: 448
   pairs_tokens: 192
   caption_tokens: 256
-  batch_size: 128
+  batch_size: 256  # a decoding step costs the host about the same for any batch
 sam:
   model: facebook/sam-vit-huge
   picture_size: 1024

@@ -16,7 +16,7 @@ class BlockLayer(DynamicLayer):
     """
 
     def __init__(self, filled: DynamicLayer) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         vars(self).update(vars(filled))
         self._length = filled.get_seq_length()
 

@@ -1,5 +1,7 @@
 """The arguments that commands share, and how a command ends."""
 
+import atexit
+import gc
 import logging
 import os
 from collections.abc import Iterator
@@ -35,6 +37,8 @@ def stage(every_problem: bool = False) -> Iterator[None]:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # Batches of many lengths fragment a card.
+    gc.set_threshold(50_000)  # The collector would walk all that torch imports many times over,
+    atexit.register(gc.freeze)  # and again at the end.
     log, handler = logging.getLogger("smart_solver"), BarSafeHandler()
     log.setLevel(logging.INFO if is_lead() else logging.WARNING)
     log.addHandler(handler)

@@ -32,6 +32,8 @@ def show_solution(prediction: Prediction, options: Sequence[str]) -> None:
     trace = prediction.trace
     if "caption" in trace:
         say(f"Caption{' (stopped at the token limit)' if trace['caption_cut'] else ''}: {trace['caption']}\n")
+    for call in trace.get("calls", ()):
+        say(f"Sample {call['sample']} ran:\n{call['code']}\nOutput: {call['output'] or 'none'}\n")
     for key in ("rationale", "reasoning"):
         if trace.get(key):
             say(f"{key.title()}{' (stopped at the token limit)' if trace[f'{key}_cut'] else ''}: {trace[key]}\n")

@@ -122,9 +122,9 @@ def _why_no_gpu() -> str:
 def has_bf16(gpu: bool) -> bool:
     """Whether the card, or else the CPU, multiplies bf16 in hardware. Emulating it is many times slower than fp32."""
     if gpu:
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     has_kernels = torch.backends.cpu.get_cpu_capability().startswith(("AVX512", "SVE"))
-    return has_kernels and any(map(torch.cpu.get_capabilities().get, CPU_BF16))
+    return has_kernels and any(torch.cpu.get_capabilities().get(name) for name in CPU_BF16)
 
 
 def choose_machine(settings: Settings, devices: Devices | Ranks = "one") -> Machine:

@@ -85,8 +85,8 @@ def prepare_picture(path: Path | None, size: int, crop: bool) -> Image.Image:
 
 
 def is_blank(picture: Image.Image) -> bool:
-    """Whether every pixel is white."""
-    return ImageChops.invert(picture).getbbox() is None
+    """Whether every pixel of an RGB picture is white."""
+    return picture.getcolors(1) == [(picture.width * picture.height, (255, 255, 255))]  # It stops at a second colour.
 
 
 def png_url(picture: Image.Image) -> str:

@@ -42,9 +42,7 @@ def share_attention_mask(t5: Any) -> None:
 
 def recompute_activations(t5: Any) -> None:
     """Gradient checkpointing. The reentrant kind would give LoRA no gradients behind frozen inputs, and breaks DDP."""
-    # transformers renamed it within the supported versions.
-    enable = getattr(t5, "activation_checkpointing_enable", None) or t5.gradient_checkpointing_enable
-    enable({"use_reentrant": False})
+    t5.activation_checkpointing_enable({"use_reentrant": False})
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Any:
