@@ -278,6 +278,7 @@ def solver_settings(kind: str = "routed") -> SolverSettings:
 class TrainSettings:
     epochs: int = bounded(3, 1)
     patience: int | None = bounded(None, 1)
+    stop_loss: float | None = bounded(None, 0)
     batch_size: int = bounded(16, 1)
     global_batch_size: int | None = bounded(None, 1)
     rate: float = bounded(5e-4, 0)
