@@ -268,7 +268,8 @@ class Run:
                 raise InputError(f"solver.checkpoint=best: {self.folder} has no {model} model chosen by validation")
         if lacking := [name for name in solver.files() if not (self.folder / name).exists()]:
             raise InputError(
-                f"{self.folder}: it has no {lacking[0]}, which `smart-solver train` makes for these settings"
+                f"{self.folder}: it has no {lacking[0]}, which these settings need. If its training was stopped, give "
+                "that command again; or else train with these settings and a new --out."
             )
 
     def save_weights(self, model: str, tensors: Mapping[str, "Tensor"], best: bool = False) -> None:

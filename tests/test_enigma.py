@@ -164,6 +164,18 @@ def test_training_stops_when_the_validation_loss_does_not_fall(stages, puzzles, 
     assert list(run.curves()["answer"]["val_loss"]) == [1, 2, 3] and run.weights("answer").exists()
 
 
+@pytest.mark.parametrize(("enough", "epochs"), [(1e6, [1]), (1e-6, [1, 2, 3])])
+def test_training_stops_once_the_validation_loss_is_low_enough(stages, puzzles, tmp_path, caplog, enough, epochs):
+    run, answerer = (
+        Run(tmp_path / "run"),
+        stages("train.epochs=3", f"train.stop_loss={enough}", "train.rate=0").answerer,
+    )
+    with caplog.at_level("INFO", "smart_solver"):
+        fit(answerer, puzzles[:4], puzzles[4:6], run)
+    assert list(run.curves()["answer"]["val_loss"]) == epochs and run.weights("answer").exists()
+    assert f"Epoch {epochs[-1]}: validation accuracy" in caplog.text
+
+
 @pytest.mark.integration
 def test_two_ranks_and_an_export_give_the_one_rank_answers(cli, enigma, practice, tmp_path):
     settings = [

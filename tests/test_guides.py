@@ -27,10 +27,10 @@ def follow(cli, monkeypatch, tmp_path, tiny, models, mock):
     """Does what a page says, in an empty folder, and gives what its commands printed."""
     routed = [each for each in tiny if not each.startswith("data.")]
     shared = [each for each in routed if each.startswith(("cache.", "device", "train."))]
-    chat = [*shared, f"solver.model={models}/qwen3", "solver.picture_size=64", "solver.max_tokens=4"]
+    chat = [*shared, f"solver.model={models}/qwen3", "solver.picture_size=64", "solver.max_tokens=12"]
     served = [*shared, mock.solver_setting, "solver.samples=1"]
     small = dict.fromkeys(("paper", "challenge"), (*routed, "data.scheme=instance"))
-    small |= dict.fromkeys(("reasoner", "reasoner-small", "finetune-small"), chat)
+    small |= dict.fromkeys(("reasoner", "reasoner-small", "finetune-puzzlevqa"), chat)
     small |= dict.fromkeys(("reasoner-vllm", "reasoner-tools"), (*served, "data.scheme=instance"))
     small |= {"demo": [*routed, "solver.instructblip=null", "data.practice=20"], "small": routed}
     (tmp_path / "presets").mkdir()

@@ -38,9 +38,10 @@ def test_the_demo_learns(tmp_path, origin):
     control = json.loads((tmp_path / "checkpoints" / "demo" / "shuffle-control.json").read_text())
     for model in ("key", "value"):
         assert control[model]["puzzles"] == 100
-        assert control[model]["accuracy"] >= 50
+        assert control[model]["accuracy"] >= 90
         assert control[model]["shuffled_accuracy"] <= 30
-    assert "zero-shot routing" in printed
+    assert json.loads((tmp_path / "checkpoints" / "demo" / "score.json").read_text())["accuracy"] >= 95
+    assert "the learned router sends 68" in printed
 
 
 def test_the_dockerfiles_steps_in_a_fresh_environment(cli, trained, challenge, tmp_path):

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from smart_solver.data.sources import read_puzzles
+from smart_solver.runs import Run
 from smart_solver.runtime import hub
 from tests.checks import LIVELY, assert_same_answers, assert_same_weights
 
@@ -117,6 +118,25 @@ def test_its_ablation_is_not_trained_again(cli, released, monkeypatch):
     monkeypatch.delattr(hub, "load_weights")
     cli("ablate", *jobs["routed"], "--vary", "solver.routing=soft", "--seeds=1", "--out", folder / "ablation")
     assert len(list((folder / "ablation").glob("run-*"))) == 1
+
+
+def test_a_seed_that_is_added_to_its_ablation_takes_its_defaults(cli, released, tmp_path):
+    out = shutil.copytree(released[0] / "ablation", tmp_path / "ablation")
+    asked = [each for each in released[1]["routed"][1:] if not each.startswith("precision=")]
+    cli(
+        "ablate",
+        "small",
+        *asked,
+        "seed=1",
+        "train.epochs=1",
+        "--vary",
+        "solver.routing=soft",
+        "--seeds=1",
+        "--out",
+        out,
+    )
+    [new] = (Run(folder).settings() for folder in out.glob("run-*") if not Run(folder).is_from_earlier_release)
+    assert (new.solver.routing, new.precision) == ("zero-shot", "bf16-on-gpu")
 
 
 def test_its_predictions_score_and_its_puzzle_folder_reads(cli, released, practice):

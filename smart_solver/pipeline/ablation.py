@@ -24,7 +24,7 @@ from smart_solver.evaluation.tables import comparison_table
 from smart_solver.pipeline.answering import answer_with
 from smart_solver.pipeline.job import Job, prepare, read_job
 from smart_solver.pipeline.running import train
-from smart_solver.presets import load_settings
+from smart_solver.presets import flatten, load_settings
 from smart_solver.puzzle import Prediction
 from smart_solver.runs import Run, open_run
 from smart_solver.runtime.cache import digest
@@ -65,6 +65,7 @@ def ablate(
 ) -> Ablation:
     """With no `variations`, the paper's table. With `folds`, each root that is no test root is scored, and no other."""
     out, overrides = user_path(out), [*overrides, *([f"data.folds={folds}"] if folds else [])]
+    overrides += _earlier_defaults(load_settings(config, overrides), overrides, out)
     base = load_settings(config, overrides)
     rows, folds = _rows(base, variations), base.data.folds
     for training, answering in rows.values():
@@ -86,6 +87,17 @@ def ablate(
     if is_lead():
         _write_tables(result, out)
     return result
+
+
+def _earlier_defaults(settings: Settings, overrides: Sequence[str], out: Path) -> list[str]:
+    """As overrides. If `out` holds an earlier release's runs, new rows and seeds take their defaults, to compare."""
+    today = flatten(settings)
+    for run in map(Run, sorted(out.glob("run-*"))):
+        if run.is_begun:
+            run.keep_earlier_defaults(settings, overrides)
+    return [
+        f"{name}={value}" for name, value in flatten(settings).items() if value != today[name] and name != "data.extra"
+    ]
 
 
 def _compared(jobs: Sequence[Job], answers: dict[str, list[Sequence[Prediction]]], seeds: int) -> Ablation:

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.strategies import DDPStrategy
 
-from smart_solver.config import Settings
+from smart_solver.config import Settings, TrainSettings
 from smart_solver.puzzle import Puzzle
 from smart_solver.runs import Run
 from smart_solver.runtime.machine import Machine
@@ -43,8 +43,7 @@ def fit(
     ranks, checkpoint = machine.ranks, run.checkpoint(learner.name)
     batches = Batches(settings.train.batch_size, ADVICE)
     steps = Steps(learner, train, settings, ranks, batches)
-    patience = settings.train.patience if val else None
-    stopping = [EarlyStopping("val_loss", patience=patience, check_on_train_epoch_end=False)] if patience else []
+    stopping = _early_stopping(settings.train) if val else []
     learner.prepare([*train, *val])
     learner.set_training(settings.train.dropout)
     quiet_lightning()
@@ -74,6 +73,13 @@ def fit(
     free_memory()  # The optimiser's state hangs in a cycle with the Trainer.
     learner.model.eval().to(machine.device)  # Lightning moves the trained tensors to the CPU when it ends.
     ranks.barrier()
+
+
+def _early_stopping(train: TrainSettings) -> list[Callback]:
+    if not (train.patience or train.stop_loss):
+        return []
+    limits: dict[str, Any] = {"patience": train.patience or train.epochs, "stopping_threshold": train.stop_loss}
+    return [EarlyStopping("val_loss", check_on_train_epoch_end=False, **limits)]
 
 
 def _placement(machine: Machine) -> dict[str, Any]:
@@ -111,8 +117,13 @@ class _Progress(Callback):
         self._bar = self._closing.enter_context(bar)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Step, batch_idx: int) -> None:
-        self.on_validation_end(trainer, pl_module)
+        self._bar.show({"loss": pl_module.latest["loss"]})
         self._bar.update(batch.puzzles)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self._bar.show({name: value for name, value in pl_module.latest.items() if name in ("loss", "val_accuracy")})
+        epoch, latest = trainer.global_step // self._steps.per_epoch, pl_module.latest
+        log.info("Epoch %d: validation accuracy %.1f, loss %.3f.", epoch, latest["val_accuracy"], latest["val_loss"])
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.global_step < len(self._steps):
+            log.info("The %s model stops early, by its validation loss.", self._name)
