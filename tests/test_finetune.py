@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from safetensors.torch import load_file
 from benchmarks import finetuning
 from benchmarks.random_models import QWEN_TEMPLATE
 from smart_solver import pipeline
+from smart_solver.chat import adapters
 from smart_solver.chat.local import LocalChat
 from smart_solver.errors import InputError
 from smart_solver.presets import load_settings
@@ -195,8 +197,14 @@ def test_options_are_shuffled_anew_in_each_epoch_unless_their_order_matters(lear
     def moves(**changes):
         return shuffled(changed := replace(puzzle, **changes), random.Random(0)) != changed
 
-    assert moves(rationale="A box holds 3.")
-    assert not any(moves(rationale=text) for text in ("So it is B.", "A is too small.", "The first option fits."))
+    assert moves(rationale="The box holds 3 (of them).")
+    by_position = ("So it is B.", "Only A has three dots.", "That leaves (b).", "The first option.", "The last one.")
+    assert not any(moves(rationale=text) for text in by_position)
+    sampled, written = (
+        learn("qwen3", "solver.mode=reason", "solver.rationales=self")[0],
+        replace(puzzle, rationale="Hm."),
+    )
+    assert sampled.examples([written], [Detail.CAPTION])[0].puzzle == written
     assert not moves(options=("1", "2", "3", "4", "none of the above")) and not moves(options=tuple("ABCDE"))
 
 
@@ -353,8 +361,52 @@ def test_settings_that_contradict_are_refused(override, cause):
 
 def test_the_prompt_cannot_change_after_training(tuned):
     assert Run(tuned).settings(["solver.samples=3", "solver.server.engine=vllm"]).solver.samples == 3
-    with pytest.raises(InputError, match="cannot change"):
-        Run(tuned).settings(["solver.template={question}"])
+    for override in ("solver.template={question}", "captions.enabled=true"):
+        with pytest.raises(InputError, match="cannot change"):
+            Run(tuned).settings([override])
+    solver = Run(tuned).settings().solver
+    assert solver.keeps_weights("solver.samples=5") and not solver.keeps_weights("solver.lora_rank=8")
+
+
+def test_pictures_beyond_the_cache_are_planned_for_every_epoch(job, puzzles, tmp_path):
+    def planned(*more):
+        settings = load_settings("finetune", [*job, "train.epochs=3", *more])
+        solver = make_solver(Run(tmp_path / "run"), settings, choose_machine(settings))
+        solver.features.use(index_pictures(puzzles[:4], settings.cache.dir), puzzles[:4])
+        return next(work[1:3] for work in solver.plan(puzzles[:4], [], []) if work.title == "ViT tokens")
+
+    assert planned() == (4, 4 * (2 * 4 * 32 * 4))  # Two levels of four tokens, 32 wide, in fp32.
+    assert planned("cache.vit_gb=0") == (12, 0)
+
+
+def test_a_merged_model_is_cached_in_its_precision_until_its_adapter_is_gone(tuned, chat_models, tmp_path):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(chat_models / "qwen3", dtype=torch.bfloat16)
+    model.save_pretrained(tmp_path / "base")
+    own = [f"solver.model={tmp_path}/base", f"solver.adapter={shutil.copytree(tuned / 'adapter', tmp_path / 'mine')}"]
+    for precision, dtype in (("fp32", torch.float32), ("auto", torch.bfloat16)):
+        settings = load_settings("reasoner-small", [*own, f"cache.dir={tmp_path}/cache", f"precision={precision}"])
+        merged = Path(adapters.merged_in_cache(settings.solver, settings))
+        assert {tensor.dtype for tensor in load_file(merged / "model.safetensors").values()} == {dtype}
+    adapters.forget_orphans(settings.cache.dir)
+    assert merged.exists()
+    shutil.rmtree(tmp_path / "mine")
+    adapters.forget_orphans(settings.cache.dir)
+    assert not merged.exists()
+
+
+@pytest.mark.hub
+def test_an_adapter_that_was_trained_on_tiles_keeps_them(tuned, tmp_path):
+    name, folder = "HuggingFaceTB/SmolVLM-256M-Instruct", tmp_path / "theirs"
+    transformers.AutoProcessor.from_pretrained(name).save_pretrained(folder)
+    for file in adapters.FILES:
+        shutil.copy(tuned / "adapter" / file, folder)
+
+    def tiles(*named):
+        return adapters.load_processor(*map(str, named)).image_processor.do_image_splitting
+
+    assert tiles(name, folder) and not tiles(name) and not tiles(folder)
+    (folder / adapters.MERGED).write_text("{}")
+    assert tiles(folder)
 
 
 def test_train_says_so_when_there_is_nothing_to_learn(cli, job, tmp_path):

@@ -1,8 +1,10 @@
 """What a chat model is fine-tuned on: rationales, and the splits as messages."""
 
 import json
+import shutil
 from collections import Counter
 from dataclasses import replace
+from itertools import count
 
 import datasets
 import pytest
@@ -16,6 +18,7 @@ from smart_solver.data.splits import split
 from smart_solver.errors import InputError, StageError
 from smart_solver.presets import load_settings
 from smart_solver.runtime.pictures import prepare_picture
+from smart_solver.solvers.reasoner.finetune.learner import ChatLearner
 from tests.mock_server import completion, last_text
 from tests.test_finetune import SIZE, tiny_job
 
@@ -27,7 +30,7 @@ def job(chat_models, practice, tmp_path):
 
 @pytest.fixture
 def teacher(mock, tmp_path):
-    served = {"model": "large", "picture_size": SIZE, "server": {"url": mock.url}}
+    served = {"model": "large", "thinking": True, "max_tokens": 9000, "picture_size": SIZE, "server": {"url": mock.url}}
     (file := tmp_path / "teacher.yaml").write_text(json.dumps({"preset": "reasoner-small", "solver": served}))
     return ["solver.rationales=teacher", f"solver.teacher={file}", "solver.attempts=2", "solver.max_tokens=32"]
 
@@ -48,11 +51,28 @@ def test_a_teachers_rationales_are_kept_where_it_was_right(cli, job, teacher, mo
     assert rationales_of(tmp_path / "run") == expected
     assert len(mock.bodies) == 2 * len(train) - right[0]  # No held-out puzzle, and none that has its rationale.
     assert all("Reason step by step" in last_text(body) for body in mock.bodies)
+    assert {(body["max_tokens"], body["chat_template_kwargs"]["enable_thinking"]) for body in mock.bodies} == {
+        (32, False)
+    }
     kept = f"kept for {right[0] + right[1]} of 32 puzzles"
     assert kept in " ".join(output.split()) and kept in (tmp_path / "run" / "adapter" / "README.md").read_text()
     cli("export", tmp_path / "run", "--out", tmp_path / "exported")
     assert "teacher.yaml" not in (tmp_path / "exported" / "settings.yaml").read_text()
     assert pipeline.load(tmp_path / "exported").settings.solver.rationales == "teacher"
+
+
+def test_a_resumed_run_keeps_the_rationales_that_it_began_with(job, teacher, mock, tmp_path, monkeypatch):
+    mock.reply, run, steps = lambda _: completion("At first.\nAnswer: A"), tmp_path / "run", count()
+    settings, losses = load_settings("finetune", [*job, *teacher, "train.save_seconds=0"]), ChatLearner.losses
+    monkeypatch.setattr(ChatLearner, "losses", lambda *given: losses(*given) + 0 / (next(steps) != 3))
+    with pytest.raises(ZeroDivisionError):
+        pipeline.train(settings, run)
+    before, mock.reply = rationales_of(run), lambda _: completion("Later.\nAnswer: B")
+    shutil.rmtree(tmp_path / "cache")
+
+    pipeline.train(settings, run)
+
+    assert rationales_of(run) == before and "At first." in before.values()
 
 
 @pytest.mark.parametrize("reply", ["Answer: A", "So much to say. " * 20 + "\nAnswer: A"], ids=["bare", "too long"])

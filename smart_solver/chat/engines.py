@@ -41,7 +41,7 @@ class Engine:
         self._name, self._section = str(chat.server.engine), chat.section
         environment = _environment()
         program = find_program(chat)
-        self.model = merged_in_cache(chat, settings.cache.dir) if chat.adapter else hub.pin(chat.model)
+        self.model = merged_in_cache(chat, settings) if chat.adapter else hub.pin(chat.model)
         self.key = secrets.token_hex(16)
         with socket.create_server((HOST, 0)) as free:
             self._port = free.getsockname()[1]

@@ -44,7 +44,7 @@ def train(config: Config, overrides: Overrides = None, out: NewRun = None) -> No
     command = shlex.join(["smart-solver", "caption", config, *(overrides or ())])
     settings = load_settings(config, overrides or ())
     folder = pipeline.train(settings, out or default_run(config), command, "found").folder
-    say(f"Trained {folder}" if settings.solver.weights() else f"Nothing was trained; the settings are in {folder}")
+    say(f"Trained {folder}" if settings.solver.weights() else f"The settings are in {folder}")
 
 
 @stage()

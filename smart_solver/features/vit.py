@@ -1,8 +1,7 @@
 """A frozen ViT's tokens: kept on disk as far as `cache.vit_gb` allows, and computed from pixels beyond that."""
 
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from smart_solver.config import Settings
-from smart_solver.features.filling import Entries, fill, in_batches
+from smart_solver.features.filling import Entries, Subject, fill, in_batches
 from smart_solver.features.pixels import from_bytes, load_pixels, normalise, pixel_batches, to_bytes
 from smart_solver.runtime import hub
 from smart_solver.runtime.cache import Store
@@ -50,6 +49,7 @@ class VitCache:
         }
         self.store, self._budget = Store(settings.cache.dir, "vit", recipe), settings.cache.vit_gb * 1e9
         self.picture_size, self.bytes_each = picture_size, shape[0] * shape[1] * machine.dtype.itemsize
+        self._ranks = machine.ranks
 
     def room(self) -> int:
         """For how many more pictures: until the budget that all ViTs share, or half the free disk, is spent."""
@@ -57,6 +57,25 @@ class VitCache:
         spent = sum(shard.stat().st_size for shard in folder.glob("vit-*/*.safetensors"))
         limit = min(self._budget, (shutil.disk_usage(nearest_existing(folder)).free + spent) / 2)
         return max(0, int((limit - spent) // self.bytes_each))
+
+    def work(self, learned: Iterable[bytes], tested: Iterable[bytes], epochs: int) -> tuple[int, int]:
+        """The pictures to encode, and the bytes to store. One that finds no room is encoded again in every epoch."""
+        new, others = ({key for key in keys if key not in self.store} for keys in (learned, tested))
+        kept = min(len(new | others), self.room())
+        return len(new | others) + max(0, len(new) - kept) * (epochs - 1), kept * self.bytes_each
+
+    def fitting(self, pictures: Mapping[bytes, Subject]) -> dict[bytes, Subject]:
+        """Those that it lacks, as far as this rank's part of the room goes."""
+        missing = [item for item in pictures.items() if item[0] not in self.store]
+        return dict(missing[: self.room() // self._ranks.size]) if missing else {}
+
+    def keep_together(
+        self, pictures: Mapping[bytes, Subject], compute: Callable[[Mapping[bytes, Subject]], Entries]
+    ) -> None:
+        """Stores the pictures that fit, with each rank computing a shard for all."""
+        fill(self.store, self.fitting(dict(self._ranks.shard(list(pictures.items())))), TITLE, compute)
+        self._ranks.barrier()
+        self.store.refresh()
 
 
 class VitTokens:
@@ -70,16 +89,11 @@ class VitTokens:
 
     def keep(self, pictures: Mapping[bytes, Path]) -> None:
         """Stores these pictures' tokens, as far as this rank's part of the room goes."""
-        missing = (item for item in pictures.items() if item[0] not in self._cache.store)
-        fitting = dict(islice(missing, self._cache.room() // self._machine.ranks.size))
-        fill(self._cache.store, fitting, TITLE, self._compute)
+        fill(self._cache.store, self._cache.fitting(pictures), TITLE, self._compute)
 
     def keep_together(self, pictures: Mapping[bytes, Path]) -> None:
         """`keep`, with each rank computing a shard for all."""
-        ranks = self._machine.ranks
-        self.keep(dict(ranks.shard(list(pictures.items()))))
-        ranks.barrier()
-        self._cache.store.refresh()
+        self._cache.keep_together(pictures, self._compute)
 
     def load(self, key: bytes | None, picture: Path | None) -> Tensor:
         """Safe in a thread. Stored tokens [tokens, width], or else pixels [size, size, 3] for `finish` to encode."""

@@ -59,7 +59,7 @@ def _merge(source: Run, settings: Settings, folder: Path) -> None:
     from smart_solver.chat.adapters import save_merged
 
     [role] = (role for role, setting in settings.solver.models().items() if setting.field == "model")
-    save_merged(chat, place := folder / f"{BUNDLED}{role}")
+    save_merged(chat, settings.precision, place := folder / f"{BUNDLED}{role}")
     chat.model, chat.adapter = str(place), None
 
 

@@ -17,6 +17,11 @@ EXAMPLES = "examples"
 """A puzzle folder inside the run's."""
 
 
+def reply_with(rationale: str, answer: str) -> str:
+    """A reply in the form that the prompt asks for."""
+    return f"{rationale}\nAnswer: {answer}".strip()
+
+
 @dataclass
 class ReasonerSettings(ChatSettings, SolverSettings):
     implementation: ClassVar[str] = "smart_solver.solvers.reasoner.solver:Reasoner"

@@ -19,7 +19,7 @@ from smart_solver.puzzle import Detail, Prediction, Puzzle
 from smart_solver.runtime.picture_index import index_pictures
 from smart_solver.runtime.ranks import Ranks
 from smart_solver.solvers.base import Answers, Solver, merge_repeats
-from smart_solver.solvers.reasoner.settings import EXAMPLES, ReasonerSettings
+from smart_solver.solvers.reasoner.settings import EXAMPLES, ReasonerSettings, reply_with
 from smart_solver.solvers.reasoner.voting import Ballot, Sample
 
 log = logging.getLogger(__name__)
@@ -108,7 +108,7 @@ class _Asker:
         self._before = list(opening_messages(config))
         for example in examples:
             worked = example.rationale if self._reasons else ""
-            answer = f"{worked}\nAnswer: {labels_of(example)[example.answer or 0]}".strip()
+            answer = reply_with(worked, labels_of(example)[example.answer or 0])
             asked = self._features.shown(config.prompt(example, "", bool(worked)), example, config.picture_size)
             self._before += [asked, Message("assistant", answer)]
 

@@ -63,16 +63,13 @@ class T5Solver(Solver[Config]):
                     yield number * size + position, prediction
 
     def plan(self, train: Sequence[Puzzle], val: Sequence[Puzzle], test: Sequence[Puzzle]) -> list[Work]:
-        """A training picture whose tokens find no room in the cache is encoded again in every epoch."""
         work = super().plan(train, val, test)
         if cache := self.vit_cache:
             learned = [*train, *val] if self.run.untrained(self.config) else []
-            new, tested = (
-                {key for key in self.features.distinct(p) if key not in cache.store} for p in (learned, test)
+            counts = cache.work(
+                self.features.distinct(learned), self.features.distinct(test), self.settings.train.epochs
             )
-            kept = min(len(new | tested), cache.room())
-            again = max(0, len(new) - kept) * (self.settings.train.epochs - 1)
-            work.insert(len(list(self.features)), Work(vit.TITLE, len(new | tested) + again, kept * cache.bytes_each))
+            work.insert(len(list(self.features)), Work(vit.TITLE, *counts))
         return work
 
     def _windows(self, puzzles: Sequence[Puzzle], size: int) -> Iterator[tuple[Sequence[Puzzle], Sequence[Tensor]]]:

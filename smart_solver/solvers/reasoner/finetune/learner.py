@@ -27,7 +27,7 @@ from smart_solver.runtime.machine import Machine
 from smart_solver.solvers.base import merge_repeats
 from smart_solver.solvers.reasoner.finetune.lessons import Lesson, lesson, shuffled
 from smart_solver.solvers.reasoner.finetune.settings import WEIGHTS, FinetuneSettings
-from smart_solver.solvers.reasoner.finetune.vision import Loaded, PictureTokens, fit_tile
+from smart_solver.solvers.reasoner.finetune.vision import Loaded, PictureTokens, fit_tile, usual_tokens
 from smart_solver.training.learner import Learner
 
 LORA_DROPOUT = 0.05
@@ -106,7 +106,9 @@ class ChatLearner(Learner[Example, Batch]):
         if puzzle in self._held_out:
             reasons = self._config.mode == "reason"
         else:
-            puzzle, reasons = shuffled(puzzle, rng), bool(puzzle.rationale)
+            reasons = bool(puzzle.rationale)
+            if not (reasons and self._config.samples_rationales):  # A sampled one was written for this order.
+                puzzle = shuffled(puzzle, rng)
         asked = lesson(puzzle, caption, reasons, self._config, self._features)
         opening, reply = self.chat.up_to_answer(asked.messages, self._options, asked.rationale)
         tokens = self._tokens(text := f"{opening}{reply} {self.chat.as_text(asked.answer)}")
@@ -117,8 +119,7 @@ class ChatLearner(Learner[Example, Batch]):
         return list(self._counter.encode(text, add_special_tokens=False))
 
     def lengths(self, example: Example) -> tuple[int, ...]:
-        """A picture counts as a token for each square of 32 pixels, which is near enough to sort by."""
-        picture = (self._config.picture_size // 32) ** 2 * bool(example.lesson.messages[-1].picture)
+        picture = usual_tokens(self._config.picture_size) * bool(example.lesson.messages[-1].picture)
         return example.tokens + picture, example.reply
 
     def load(self, examples: Sequence[Example]) -> Batch:

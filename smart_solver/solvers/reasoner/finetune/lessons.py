@@ -10,7 +10,9 @@ from smart_solver.features.store import FeatureStore
 from smart_solver.puzzle import Puzzle
 from smart_solver.solvers.reasoner.settings import ReasonerSettings
 
-BY_POSITION = re.compile(r"\b(?:options?|choices?)\b", re.IGNORECASE)
+BY_POSITION = re.compile(
+    r"\b(?:options?|choices?|(?:first|second|third|fourth|fifth|last) (?:one|answer))\b|(?<!\w)[a-z]\)", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -20,10 +22,6 @@ class Lesson:
     messages: tuple[Message, ...]
     rationale: str
     answer: str
-
-    @property
-    def reply(self) -> str:
-        return f"{self.rationale}\nAnswer: {self.answer}".strip()
 
 
 def lesson(puzzle: Puzzle, caption: str, reasons: bool, config: ReasonerSettings, features: FeatureStore) -> Lesson:
@@ -37,8 +35,7 @@ def shuffled(puzzle: Puzzle, rng: random.Random) -> Puzzle:
     """With its options in a random order, unless that changes the puzzle or its rationale may speak of their order."""
     if puzzle.answer is None or not puzzle.can_rotate or BY_POSITION.search(puzzle.rationale):
         return puzzle
-    # An `A` that a small word follows is the article.
-    if set(re.findall(r"\b(?!A (?!is|and|or)[a-z])[A-Z]\b", puzzle.rationale)) & set(labels_of(puzzle)):
+    if set(re.findall(r"\b[A-Z]\b", puzzle.rationale)) & set(labels_of(puzzle)):
         return puzzle
     options = tuple(rng.sample(puzzle.options, len(puzzle.options)))
     return replace(puzzle, options=options, answer=options.index(puzzle.options[puzzle.answer]))

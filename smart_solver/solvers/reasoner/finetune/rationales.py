@@ -69,7 +69,7 @@ def _sample(
 
 
 def _teacher(student: Solver[Any], config: FinetuneSettings) -> Solver[Any]:
-    """It takes one sample at a time, so the options keep their order."""
+    """It takes one sample at a time, so the options keep their order, and writes no more than the student may."""
     if config.teacher:
         run, settings = open_run(config.teacher, [f"cache.dir={student.settings.cache.dir}"])
         settings.device = student.settings.device if settings.device == "auto" else settings.device
@@ -79,6 +79,9 @@ def _teacher(student: Solver[Any], config: FinetuneSettings) -> Solver[Any]:
     chat = settings.solver
     assert isinstance(chat, ReasonerSettings)
     settings.solver = replace(chat, samples=1, temperature=TEMPERATURE if chat.temperature == 0 else chat.temperature)
+    if config.teacher:
+        limit, thinking = min(chat.max_tokens, config.max_tokens), chat.thinking and config.thinking
+        settings.solver = replace(settings.solver, max_tokens=limit, thinking=thinking, thinking_budget=None)
     return make_solver(run, settings, choose_machine(settings, student.machine.ranks))
 
 

@@ -21,6 +21,14 @@ SAMPLING = (
 )
 
 
+def read_rationales(path: Path) -> list[str]:
+    """One for each training puzzle, in order. An empty one is none."""
+    try:
+        return [str(json.loads(line)["rationale"]) for line in text_lines(path) if line.strip()]
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path}: damaged ({error}); delete it") from error
+
+
 @dataclass
 class FinetuneSettings(ReasonerSettings):
     implementation: ClassVar[str] = "smart_solver.solvers.reasoner.finetune.solver:Finetuned"
@@ -62,6 +70,14 @@ class FinetuneSettings(ReasonerSettings):
         """How it samples and votes. The prompt stays the one that it was trained on."""
         return ("seed", *(f"solver.{name}" for name in (*SAMPLING, "quantize")))
 
+    def fixed_in_training(self) -> tuple[str, ...]:
+        return ("captions.enabled",)
+
+    def keeps_weights(self, override: str) -> bool:
+        """Where it reasons, only the voting leaves its rationales and its validation as they are."""
+        name = override.partition("=")[0].removeprefix("solver.")
+        return name in (("samples", "rotate") if self.mode == "reason" else SAMPLING)
+
     def problems(self) -> Iterator[str]:
         yield from super().problems()
         if self.adapter:
@@ -102,7 +118,7 @@ class FinetuneSettings(ReasonerSettings):
     def notes(self, folder: Path) -> list[str]:
         if self.mode == "direct" or not (folder / RATIONALES).exists():
             return []
-        kept = [bool(json.loads(line)["rationale"]) for line in text_lines(folder / RATIONALES)]
+        kept = list(map(bool, read_rationales(folder / RATIONALES)))
         return [self.kept(sum(kept), len(kept))]
 
     def kept(self, count: int, total: int) -> str:

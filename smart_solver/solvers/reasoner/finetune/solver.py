@@ -4,12 +4,14 @@ import json
 import logging
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 
 from transformers import AutoConfig
 
 from smart_solver.chat.chat import Chat
 from smart_solver.chat.conversation import Message
 from smart_solver.chat.local import LocalChat
+from smart_solver.errors import InputError
 from smart_solver.features import vit
 from smart_solver.puzzle import Puzzle
 from smart_solver.runtime import hub
@@ -21,8 +23,15 @@ from smart_solver.solvers.reasoner.finetune.card import save_adapter
 from smart_solver.solvers.reasoner.finetune.learner import ChatLearner
 from smart_solver.solvers.reasoner.finetune.lessons import lesson
 from smart_solver.solvers.reasoner.finetune.rationales import SAMPLING, with_rationales
-from smart_solver.solvers.reasoner.finetune.settings import ADAPTER, RATIONALES, WEIGHTS, FinetuneSettings
+from smart_solver.solvers.reasoner.finetune.settings import (
+    ADAPTER,
+    RATIONALES,
+    WEIGHTS,
+    FinetuneSettings,
+    read_rationales,
+)
 from smart_solver.solvers.reasoner.finetune.vision import PictureCache, PictureTokens, tile_tokens
+from smart_solver.solvers.reasoner.settings import reply_with
 from smart_solver.solvers.reasoner.solver import Reasoner
 
 log = logging.getLogger(__name__)
@@ -54,7 +63,7 @@ class Finetuned(Reasoner):
         from smart_solver.training.fit import fit  # Lightning takes seconds to import, and answering does not need it.
 
         run, config, ranks = self.run, self.config, self.machine.ranks
-        is_untrained, train = bool(run.untrained(config)), self._with_rationales(train)
+        is_untrained, train = bool(run.untrained(config)), self._with_rationales(train, self._earlier_rationales())
         ranks.barrier()
         if ranks.is_lead:
             shutil.rmtree(run.folder / ADAPTER, ignore_errors=True)
@@ -77,12 +86,22 @@ class Finetuned(Reasoner):
         for puzzle, caption in zip(puzzles, self.features.read_captions(puzzles), strict=True):
             text = caption.text if caption else ""
             asked = lesson(puzzle, text, bool(puzzle.rationale) if is_training else reasons, self.config, self.features)
-            reply = asked.reply if is_training else f"Answer: {asked.answer}"
+            reply = reply_with(asked.rationale if is_training else "", asked.answer)
             found.append([*asked.messages, *[Message("assistant", reply)] * bool(asked.answer)])
         return found
 
-    def _with_rationales(self, train: Sequence[Puzzle]) -> list[Puzzle]:
-        train = with_rationales(train, self, self.config)
+    def _earlier_rationales(self) -> list[str] | None:
+        """Those that training began with. Sampled again, a request that failed then would change the data."""
+        path, is_begun = self.run.folder / RATIONALES, self.run.checkpoint(WEIGHTS).exists()
+        return read_rationales(path) if (is_begun or self.run.weights(WEIGHTS).exists()) and path.exists() else None
+
+    def _with_rationales(self, train: Sequence[Puzzle], known: list[str] | None = None) -> list[Puzzle]:
+        if known is None:
+            train = with_rationales(train, self, self.config)
+        elif len(known) == len(train):
+            train = [replace(puzzle, rationale=rationale) for puzzle, rationale in zip(train, known, strict=True)]
+        else:
+            raise InputError(f"{self.run.folder / RATIONALES}: it lacks lines; delete it, and it is written again")
         if self.config.mode == "reason":
             log.info("%s", self.config.kept(sum(bool(puzzle.rationale) for puzzle in train), len(train)))
         return train
@@ -97,8 +116,9 @@ class Finetuned(Reasoner):
         work = super().plan(train, val, test)
         if train and self.run.untrained(self.config):
             cache = PictureCache(self.config, self.settings, self.machine)
-            new = sum(cache.key(key.hex()) not in cache.store for key in self.features.distinct([*train, *val]))
-            asked = round(len(train) * (2 - 0.5 ** (self.config.attempts - 1))) * self.config.samples_rationales
+            learned = [cache.key(key.hex()) for key in self.features.distinct([*train, *val])]
+            asked = round(len(train) * (2 - 0.5 ** (self.config.attempts - 1)))
+            asked *= self.config.samples_rationales and not self.run.checkpoint(WEIGHTS).exists()
             at = len(list(self.features))
-            work[at:at] = [Work(SAMPLING, asked), Work(vit.TITLE, new)]
+            work[at:at] = [Work(SAMPLING, asked), Work(vit.TITLE, *cache.work(learned, [], self.settings.train.epochs))]
         return work

@@ -10,15 +10,16 @@ from typing import Any, Self
 import torch
 from PIL import Image
 from torch import Tensor
-from transformers import BatchFeature
+from transformers import AutoConfig, BatchFeature
 
 from smart_solver.chat.conversation import Message, Request, Turn
 from smart_solver.chat.local import LocalChat, encode
 from smart_solver.config import ChatSettings, Settings
 from smart_solver.errors import InputError
 from smart_solver.features import vit
-from smart_solver.features.filling import Entries, fill, in_batches
+from smart_solver.features.filling import Entries, in_batches
 from smart_solver.features.pixels import from_bytes, to_bytes
+from smart_solver.runtime import hub
 from smart_solver.runtime.cache import digest
 from smart_solver.runtime.machine import Machine
 from smart_solver.runtime.memory import Batches
@@ -29,10 +30,14 @@ Loaded = Tensor | Image.Image
 
 
 class PictureCache(vit.VitCache):
-    """The stored tokens of one model. This loads no weights, so `bytes_each` is set by who does."""
+    """The stored tokens of one model. This loads no weights, so `bytes_each` is an estimate until they are."""
 
     def __init__(self, chat: ChatSettings, settings: Settings, machine: Machine) -> None:
-        super().__init__(chat.model, chat.picture_size, (1, 1), settings, machine)
+        config = hub.load(AutoConfig, chat.model)
+        levels = 1 + len(getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", None) or ())
+        tokens = tile_tokens(config, chat.picture_size) or usual_tokens(chat.picture_size)
+        shape = levels * tokens, config.get_text_config().hidden_size
+        super().__init__(chat.model, chat.picture_size, shape, settings, machine)
         self._quantize = chat.quantize
 
     def key(self, picture_key: str) -> bytes:
@@ -63,11 +68,7 @@ class PictureTokens:
 
     def keep(self, shown: Sequence[Message]) -> None:
         """Stores these pictures' tokens as far as there is room, each rank a shard."""
-        ranks = self._machine.ranks
-        distinct = {self._cache.key(message.picture_key): message for message in shown}
-        fill(self._cache.store, self._fitting(dict(ranks.shard(list(distinct.items())))), vit.TITLE, self._compute)
-        ranks.barrier()
-        self._cache.store.refresh()
+        self._cache.keep_together(self._by_key(shown), self._compute)
 
     def load(self, shown: Message) -> Loaded:
         """Safe in a thread."""
@@ -95,14 +96,13 @@ class PictureTokens:
         """For `LocalChat.cached_inputs`. New pictures are stored too, for votes, controls and later runs."""
         shown = [message for request in requests for message in request.messages if message.picture]
         with self._cache.store.writer() as add:
-            for batch in self._compute(self._fitting({self._cache.key(each.picture_key): each for each in shown})):
+            for batch in self._compute(self._cache.fitting(self._by_key(shown))):
                 add(batch)
         inputs = encode(self._processor, openings, [[self.blank] * len(request.pictures) for request in requests])
         return BatchFeature(self.attach(inputs, list(ahead(self.load, shown))))
 
-    def _fitting(self, shown: Mapping[bytes, Message]) -> dict[bytes, Message]:
-        missing = [item for item in shown.items() if item[0] not in self._cache.store]
-        return dict(islice(missing, self._cache.room() // self._machine.ranks.size)) if missing else {}
+    def _by_key(self, shown: Sequence[Message]) -> dict[bytes, Message]:
+        return {self._cache.key(message.picture_key): message for message in shown}
 
     def _compute(self, shown: Mapping[bytes, Message]) -> Entries:
         size = self._batches.size
@@ -126,6 +126,11 @@ class PictureTokens:
 def _levels(output: Any) -> list[Any]:
     """Each holds [tokens, width] for each picture."""
     return [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+
+
+def usual_tokens(picture_size: int) -> int:
+    """Near enough for most models: a token for each square of 32 pixels."""
+    return max(1, picture_size // 32) ** 2
 
 
 def tile_tokens(config: Any, picture_size: int) -> int | None:
