@@ -15,6 +15,7 @@ from typing import Any
 
 from torch import Tensor
 
+from smart_solver.chat.adapters import forget_orphans
 from smart_solver.config import Devices, Settings
 from smart_solver.errors import StageError
 from smart_solver.evaluation.scores import score
@@ -100,6 +101,8 @@ def try_stages(
         with timed(EXTRA):
             left = replace(job, keys={path: key for path, key in job.keys.items() if path not in keys} | keys)
             work = [Work(CHECKING, len(unopened.keys() - keys.keys())), *_work(_solver(target, left, machine), left)]
+    if ranks.is_lead:
+        forget_orphans(settings.cache.dir)  # An engine was given the trial's adapter, merged into a copy of the model.
     took = time.time() - started
     if trial.loaded:
         checks.append(Check("Checkpoints", f"{trial.loaded} saved and loaded again"))
