@@ -105,7 +105,7 @@ def show_outcome(outcome: Outcome) -> None:
     for note in settings.solver.notes(run.folder):
         say(note)
     if settings.captions.enabled and settings.captions.limit:
-        say(f"Only {settings.captions.limit} pictures of each split were captioned (captions.limit).")
+        say(f"Not every picture was captioned: captions.limit is {settings.captions.limit} for each split.")
     say(f"\nPuzzles      {settings.data.path}\nCache        {settings.cache.dir}\nRun          {run.folder}")
     if outcome.score:
         say(f"Predictions  {run.predictions}\nScore        {run.score}\nSubmission   {run.submission}")
