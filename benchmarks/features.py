@@ -9,7 +9,6 @@ import torch
 from transformers import AutoModelForImageTextToText, SamImageProcessor, SamModel
 
 from benchmarks.bench import Bench
-from benchmarks.stock_chat import Tokens, stock_conversations
 from benchmarks.timing import Rival, count_flops, race
 from smart_solver.chat.conversation import LazyPicture
 from smart_solver.chat.local import LocalChat
@@ -19,6 +18,7 @@ from smart_solver.features.sam import SamEncoder
 from smart_solver.runtime import hub
 from smart_solver.runtime.pictures import prepare_picture
 from smart_solver.runtime.prefetch import chunks
+from tests.stock_chat import Tokens, stock_conversations
 
 OURS, ALONE, BATCHED = "smart-solver", "Stock, one at a time", "Stock, in a batch (timed once)"
 

@@ -21,13 +21,13 @@ import torch
 import transformers
 import typer
 
-from benchmarks import random_models
 from benchmarks.paper_size import write_challenge
-from benchmarks.sizes import FULL, TINY, ModelSizes
 from smart_solver.data.practice.folder import practice_folder
 from smart_solver.data.sources import read_puzzles
 from smart_solver.runtime.files import atomic_folder, write_atomically
 from smart_solver.runtime.memory import free_memory
+from tests import random_models
+from tests.sizes import FULL, TINY, ModelSizes
 
 Figures = dict[str, Any]
 

@@ -13,14 +13,14 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import random_models
 from benchmarks.bench import Bench
-from benchmarks.sizes import FULL
 from smart_solver.config import CacheSettings
 from smart_solver.features.captions import Caption
 from smart_solver.features.store import FeatureStore
 from smart_solver.puzzle import LETTERS, Puzzle
 from smart_solver.runs import Run
+from tests import random_models
+from tests.sizes import FULL
 
 STAND_IN_WORDS = (100, 200)
 

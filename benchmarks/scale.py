@@ -17,6 +17,7 @@ from smart_solver.runtime.cache import Store, digest
 from smart_solver.runtime.machine import choose_machine
 from smart_solver.runtime.picture_index import file_stamp
 from smart_solver.runtime.prefetch import chunks
+from tests.large_release import stretch
 
 ENTRIES, RELEASE_ROWS, EXTRA_ITEMS = 250_000, 202_000, 120_000
 SHARD_ENTRIES = 128
@@ -30,9 +31,9 @@ def scale(data: Path, scratch: Path, times: int, repeats: int) -> None:
     print(f"\n### Scale\n\n| | Seconds (median of {repeats}) | Peak GB |\n| --- | --- | --- |")
     _write_extras(rows, extras := scratch / "extras.csv", total := EXTRA_ITEMS * times)
     _time(f"`leaks` among {total:,} items", ["leaks", str(extras), "--against", str(rows), "--json"], repeats)
-    total = _stretch(rows, RELEASE_ROWS * times)
+    total = stretch(rows, RELEASE_ROWS * times)
     _time(f"Reading and splitting {total:,} rows", ["check", str(rows), "--skip-pictures"], repeats)
-    total = _stretch(rows, ENTRIES * times)
+    total = stretch(rows, ENTRIES * times)
     overrides = [f"data.path={rows}", "data.scheme=all", f"cache.dir={scratch}/cache", "sam.grid=1"]
     _fill_cache(rows, overrides)
     _time(f"`caption` on a full cache of {total:,} pictures", ["caption", "small", *overrides], repeats)
@@ -44,20 +45,6 @@ def _write_extras(release: Path, path: Path, total: int) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
         items = ([number, " ".join(rng.choices(words, k=40)), "yes", "no"] for number in range(total))
         csv.writer(file).writerows([["id", "question", "A", "B"], *items])
-
-
-def _stretch(release: Path, total: int) -> int:
-    """Repeats each root's rows, with new ids and picture names, to `total` rows in all."""
-    roots = find_roots(release)
-    each = -(-total // len(roots))
-    for root in roots:
-        [path] = root.glob("puzzle_*.csv")
-        with path.open(newline="", encoding="utf-8") as file:
-            header, *rows = csv.reader(file)
-        with path.open("w", newline="", encoding="utf-8") as file:
-            repeated = ((number, rows[number % len(rows)]) for number in range(each))
-            csv.writer(file).writerows([header, *([n, row[1], f"{n}.png", *row[3:]] for n, row in repeated)])
-    return each * len(roots)
 
 
 def _fill_cache(release: Path, overrides: list[str]) -> None:

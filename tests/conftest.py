@@ -3,8 +3,12 @@
 import gc
 import json
 import os
+import platform
 import tarfile
 from pathlib import Path
+
+# So that `precision=auto` is fp32 on every CPU, here and in the processes that tests start. bf16 is asked for by name.
+os.environ["ATEN_CPU_CAPABILITY"] = "avx2" if platform.machine() in ("x86_64", "AMD64") else "default"
 
 import pytest
 import torch
@@ -13,8 +17,6 @@ from hypothesis import settings as hypothesis_settings
 from PIL import Image
 from typer.testing import CliRunner
 
-from benchmarks import random_models
-from benchmarks.sizes import TINY
 from smart_solver.cli import app
 from smart_solver.config import ENGINE_VARIABLE
 from smart_solver.data.practice.folder import write_practice
@@ -23,7 +25,9 @@ from smart_solver.presets import resolve_settings
 from smart_solver.runs import Run
 from smart_solver.runtime.picture_index import index_pictures
 from smart_solver.solvers.runner import Runner
+from tests import random_models
 from tests.mock_server import mock  # noqa: F401
+from tests.sizes import TINY
 
 hypothesis_settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")

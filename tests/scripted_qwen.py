@@ -10,7 +10,7 @@ from importlib.metadata import distribution
 import torch
 import transformers
 
-from benchmarks import random_models
+from tests import random_models
 
 THOUGHT, CALL, END = "Let me count.", "<tool_call>", "<|im_end|>"
 CODE = "r = g = 90\nif (r<=80)|(g>50):\n    print(picture.size, 'a<b>c')\nshow(picture)"

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks import scale
 from smart_solver import pipeline
 from smart_solver.data.practice.folder import write_practice
 from smart_solver.data.sources import read_puzzles
@@ -20,8 +19,16 @@ from smart_solver.evaluation.answers import require_replaceable, write_predictio
 from smart_solver.evaluation.asked import Selection, with_record
 from smart_solver.puzzle import Prediction, Puzzle
 from tests.checks import python
+from tests.large_release import stretch
 
 INSTANCE = Selection(split="test", scheme="instance")
+WITH_PEAK = """
+import atexit, pathlib
+from smart_solver.cli import app
+atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]))
+app()
+"""
+"""Runs a command, and then prints its peak memory in KiB."""
 SHEET = """id,Question,A,B,C,D,Answer
 1,How many stars?,2,3,4,5,B
 2,How many moons?,10,20,30,40,D
@@ -311,12 +318,12 @@ def test_time_and_memory_grow_linearly(all_rows, tmp_path):
     """Each answer has its record, and a caption's worth of trace."""
     costs, trace = [], {"route": "key", "routed_skill": "math", "pairs": "word " * 60, "caption": "word " * 60}
     for total in (101_000, 303_000):
-        scale._stretch(data := shutil.copytree(all_rows, tmp_path / str(total)), total)
+        stretch(data := shutil.copytree(all_rows, tmp_path / str(total)), total)
         puzzles = read_puzzles(data)
         answers = [replace(each, probabilities=(0.2,) * 5, trace=trace) for each in first_right(puzzles, total // 4)]
         write_predictions(file := tmp_path / "file", with_record(answers, puzzles, Selection(split="all"), {}))
         start = time.perf_counter()
-        *printed, peak = python("-c", scale.PROBE, "score", file, "--data", data, "--json").stdout.splitlines()
+        *printed, peak = python("-c", WITH_PEAK, "score", file, "--data", data, "--json").stdout.splitlines()
         costs.append((time.perf_counter() - start, int(peak) * 1024 / 1e9))
         print("{:,} answers: {:.1f} s, {:.2f} GB".format(total, *costs[-1]))
         assert json.loads("".join(printed))["accuracy"] == 25

@@ -8,12 +8,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import paper_size
+from benchmarks import finetuning, paper_size
 from benchmarks.__main__ import STAGES
 from benchmarks.bench import Bench, Sizes
 from benchmarks.timing import count_flops
 from smart_solver.presets import load_settings
 from tests.checks import python
+from tests.test_finetune import tiny_job
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
 
@@ -49,6 +50,12 @@ def test_both_rivals_train_to_the_same_loss(bench, capsys):
     )
     assert ours == pytest.approx(stock, abs=0.01)
     assert abs(untrained - ours) > 0.05
+
+
+def test_fine_tuning_runs_both_rivals(chat_models, practice, tmp_path, capsys):
+    finetuning.main(practice, tiny_job(chat_models, practice, tmp_path), puzzles=2)
+    rows = [line.split(" | ")[:2] for line in capsys.readouterr().out.splitlines()]
+    assert ["| Stock PEFT from pixels", "2"] in rows and ["| smart-solver", "2"] in rows
 
 
 @pytest.mark.integration

@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.stock_chat import stock_conversations
 from smart_solver.chat import decoding
 from smart_solver.chat.conversation import Message, Options, Request, Turn, as_text, message
 from smart_solver.chat.local import LocalChat
@@ -16,6 +15,7 @@ from smart_solver.config import Settings
 from smart_solver.errors import InputError
 from smart_solver.runtime.machine import choose_machine
 from smart_solver.runtime.pictures import open_picture, prepare_picture
+from tests.stock_chat import stock_conversations
 
 TURNS = [Turn("Where is the ball?", 12), Turn("Which box holds the ball?", 10)]
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

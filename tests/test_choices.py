@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.replies import outcomes
 from smart_solver.evaluation.choices import deciding_token, read_choice, read_open_answer
 from smart_solver.evaluation.metrics import is_right
 from smart_solver.evaluation.naming import Unread
 from smart_solver.evaluation.replies import interpret
 from smart_solver.puzzle import LETTERS, Prediction, Puzzle
+from tests.published_replies import outcomes
 from tests.reply_cases import CHOSEN, UNREAD
 
 COLOURS = ("A red star", "blue", "12", "3.5", "green")

@@ -8,7 +8,6 @@ import pytest
 import torch
 import transformers
 
-from benchmarks import random_models
 from smart_solver import pipeline
 from smart_solver.data.sources import read_puzzles
 from smart_solver.evaluation.answers import read_answers
@@ -22,6 +21,7 @@ from smart_solver.solvers.enigma.model import NO_PICTURE, Hop, contrastive
 from smart_solver.solvers.enigma.rationales import judge_support
 from smart_solver.solvers.enigma.stages import Answerer, Explainer
 from smart_solver.solvers.runner import Runner
+from tests import random_models
 from tests.checks import answer, assert_same_answers, batch_of, fit, python
 
 

@@ -13,8 +13,6 @@ from lightning.pytorch.callbacks import LambdaCallback
 from peft import PeftModel
 from safetensors.torch import load_file
 
-from benchmarks import finetuning
-from benchmarks.random_models import QWEN_TEMPLATE
 from smart_solver import pipeline
 from smart_solver.chat import adapters
 from smart_solver.chat.local import LocalChat
@@ -31,6 +29,7 @@ from smart_solver.solvers.reasoner.finetune.lessons import shuffled
 from smart_solver.solvers.reasoner.finetune.vision import PictureTokens
 from smart_solver.training.fit import fit
 from tests.checks import python
+from tests.random_models import QWEN_TEMPLATE
 from tests.test_ranks import LOOPBACK
 
 FAMILIES = ["qwen2.5", "qwen3", "qwen3.5"]
@@ -402,12 +401,6 @@ def test_train_says_so_when_there_is_nothing_to_learn(cli, job, tmp_path):
     shared = [each for each in job if not each.startswith(("solver.lora", "train."))]
     said = cli("train", "reasoner-small", *shared, "--out", tmp_path / "run").output
     assert "Nothing to train" in said and "finetune-small" in said and "Trained" not in said
-
-
-def test_the_benchmark_runs_both_rivals(job, practice, capsys):
-    finetuning.main(practice, job, puzzles=2)
-    rows = [line.split(" | ")[:2] for line in capsys.readouterr().out.splitlines()]
-    assert ["| Stock PEFT from pixels", "2"] in rows and ["| smart-solver", "2"] in rows
 
 
 def test_a_rehearsal_times_every_stage(job, tmp_path):

@@ -13,7 +13,6 @@ from pathlib import Path
 import pytest
 import transformers
 
-from benchmarks.sizes import FULL
 from smart_solver import pipeline
 from smart_solver.chat.engines import arguments
 from smart_solver.chat.layout import WORKING_BYTES, Cards, Layout, plan_layout, size_of
@@ -21,6 +20,7 @@ from smart_solver.config import ENGINE_VARIABLE
 from smart_solver.errors import InputError
 from smart_solver.presets import load_settings
 from smart_solver.runtime import hub, machine
+from tests.sizes import FULL
 
 CARDS = {40: 40_536 * 2**20, 80: 81_559 * 2**20, 141: 143_771 * 2**20}
 """As nvidia-smi shows an A100, an H100 and an H200."""

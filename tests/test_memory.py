@@ -11,8 +11,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.random_models import t5_config
-from benchmarks.sizes import FULL
 from smart_solver.errors import StageError
 from smart_solver.features.sam import Sam, SamEncoder
 from smart_solver.features.vit import VisionEncoder
@@ -24,6 +22,8 @@ from smart_solver.solvers.routed.parts import Parts, Vision
 from smart_solver.solvers.t5.network import fuse_activation, share_attention_mask
 from smart_solver.solvers.t5.ranking import Packed, log_likelihoods, packed_logits
 from tests.checks import assert_same_answers, assert_same_weights, fit, lora_update
+from tests.random_models import t5_config
+from tests.sizes import FULL
 
 
 def run_out():

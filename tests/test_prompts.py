@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from benchmarks.random_models import t5_tokenizer
 from smart_solver.errors import InputError
 from smart_solver.puzzle import Puzzle
 from smart_solver.solvers.routed.experts import expert_prompts
 from smart_solver.solvers.routed.router import router_prompts
 from smart_solver.solvers.t5.prompts import Prompter
 from smart_solver.solvers.t5.spelling import Speller
+from tests.random_models import t5_tokenizer
 
 PUZZLE = Puzzle(source="s", id="1", group="1", question="How many stars?", options=("3", "4", "none"))
 

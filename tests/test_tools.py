@@ -11,7 +11,6 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from benchmarks import scripted_model
 from smart_solver import pipeline
 from smart_solver.chat.tool import sandbox
 from smart_solver.data.practice.folder import write_practice
@@ -21,6 +20,7 @@ from smart_solver.evaluation.answers import read_answers
 from smart_solver.pipeline import passes
 from smart_solver.presets import load_settings
 from smart_solver.runtime.pictures import open_url
+from tests import scripted_model
 from tests.mock_server import calling, completion
 from tests.test_sandbox import has_sandbox, sandboxed  # noqa: F401
 from tests.test_server import wait_until
