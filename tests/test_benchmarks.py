@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import finetuning, paper_size
+from benchmarks import finetuning, paper_size, text_training
 from benchmarks.__main__ import STAGES
 from benchmarks.bench import Bench, Sizes
 from benchmarks.timing import count_flops
@@ -56,6 +56,13 @@ def test_fine_tuning_runs_both_rivals(chat_models, practice, tmp_path, capsys):
     finetuning.main(practice, tiny_job(chat_models, practice, tmp_path), puzzles=2)
     rows = [line.split(" | ")[:2] for line in capsys.readouterr().out.splitlines()]
     assert ["| Stock PEFT from pixels", "2"] in rows and ["| smart-solver", "2"] in rows
+
+
+@pytest.mark.hub
+def test_training_on_text_runs_both_rivals(real_data, capsys):
+    text_training.main(real_data / "smart101-sample", puzzles=4)
+    rows = [line.split(" | ")[:2] for line in capsys.readouterr().out.splitlines()]
+    assert ["| Stock transformers", "4"] in rows and ["| smart-solver", "4"] in rows
 
 
 @pytest.mark.integration
