@@ -11,6 +11,7 @@ from typing import Any
 from benchmarks.timing import matmul_rate
 from smart_solver.config import Settings
 from smart_solver.features.store import FeatureStore
+from smart_solver.features.vit import VitTokens
 from smart_solver.puzzle import Puzzle
 from smart_solver.runs import Run
 from smart_solver.runtime.files import user_path
@@ -76,8 +77,11 @@ class Bench:
         assert solver.vit
         for folder in user_path(self.settings.cache.dir).glob("v*/vit-*"):
             shutil.rmtree(folder)
-        del solver.vit_cache
-        solver.vit = solver.vit_tokens(solver.vit.encoder)
+        source = solver.config.instructblip or solver.config.parts.vit
+        size = solver.vit.picture_size
+        solver.vit = VitTokens(
+            solver.vit.encoder, source, size, solver.config.batch_size, solver.settings, self.machine
+        )
         for expert in solver.experts.values():
             expert.vit = solver.vit
 

@@ -43,8 +43,8 @@ def examples_of(expert: Expert, puzzles: Sequence[Puzzle]) -> list[Example]:
 def pixels_of(expert: Expert, puzzles: Sequence[Puzzle]) -> Tensor:
     """uint8 [batch, size, size, 3], decoded in threads as a data loader's workers would."""
     assert expert.vit
-    size, crop = expert.vit.picture_size, expert.settings.data.crop
-    return torch.stack(list(prefetch_map(lambda puzzle: load_pixels(puzzle.picture, size, crop), puzzles)))
+    pictures = [expert.features.picture(puzzle, expert.vit.picture_size) for puzzle in puzzles]
+    return torch.stack(list(prefetch_map(load_pixels, pictures)))
 
 
 def t5_inputs(expert: Expert, examples: Sequence[Example], pixels: Tensor, sam: bool = True) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from smart_solver.runs import Run
 from smart_solver.runtime.machine import choose_machine
 from smart_solver.runtime.picture_index import index_pictures
 from smart_solver.runtime.pictures import prepare_picture
+from smart_solver.solvers.reasoner.finetune import vision
 from smart_solver.solvers.reasoner.finetune.learner import ChatLearner
 from smart_solver.solvers.reasoner.finetune.lessons import shuffled
 from smart_solver.solvers.reasoner.finetune.vision import PictureTokens
@@ -173,8 +174,8 @@ def test_it_trains_on_the_prompt_that_it_answers_with(job, chat_models, puzzles,
 
 
 def test_it_learns_and_encodes_each_picture_once(job, puzzles, tmp_path, monkeypatch):
-    encoded, run_tower = [], PictureTokens._run
-    monkeypatch.setattr(PictureTokens, "_run", lambda *a: encoded.extend(a[1]) or run_tower(*a))
+    encoded, run_tower = [], vision._run_tower
+    monkeypatch.setattr(vision, "_run_tower", lambda *a: encoded.extend(a[1]) or run_tower(*a))
     more = ["data.per_root=2", "train.epochs=4", "shuffle_control=true"]
 
     outcome = pipeline.run(load_settings("finetune", [*job, *more]), tmp_path / "run")

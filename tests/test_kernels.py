@@ -1,4 +1,4 @@
-"""The CPU's own attention and activation give stock results."""
+"""The CPU's own attention gives stock results."""
 
 from types import SimpleNamespace
 
@@ -10,7 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from smart_solver.chat.conversation import Turn
 from smart_solver.chat.local import LocalChat
 from smart_solver.config import Settings
-from smart_solver.runtime import activations, attention, hub, machine
+from smart_solver.runtime import attention, hub, machine
 from smart_solver.runtime.machine import choose_machine
 from smart_solver.runtime.pictures import open_picture
 
@@ -79,10 +79,3 @@ def test_a_chat_model_in_bf16_is_as_near_to_fp32_as_stock_bf16_is(models, puzzle
     assert chat.model.config.text_config._attn_implementation == attention.NAME
     assert not torch.equal(ours, stock)
     assert error(ours, exact) < 1.1 * error(stock, exact)  # Other rounding, so equal only within noise.
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_sigmoid_gelu_is_torchs(monkeypatch, dtype):
-    monkeypatch.setattr(activations, "VALUES_AT_ONCE", 100)
-    values = torch.cat([torch.linspace(-9, 9, 996), torch.tensor([-1e30, -1e4, 1e4, 1e30])]).view(10, 100).T.to(dtype)
-    torch.testing.assert_close(activations.SigmoidGelu()(values), torch.nn.functional.gelu(values, approximate="tanh"))

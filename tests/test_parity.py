@@ -20,6 +20,10 @@ QUESTIONS = ["Where is the ball?", "How many centimetres long is the ribbon? Whi
 TARGETS = [[7, 9, 1], [12, 30, 1]]
 
 
+def pixels(puzzle):
+    return load_pixels(lambda: prepare_picture(puzzle.picture, 56, crop=False))
+
+
 @pytest.fixture
 def stock(models):
     return transformers.InstructBlipForConditionalGeneration.from_pretrained(models / "instructblip")
@@ -33,7 +37,7 @@ def stock_inputs(models, puzzles):
 
 
 def our_encoding(expert, stock_inputs, pictured, sam=None):
-    tokens = expert.vit.encoder(torch.stack([load_pixels(puzzle.picture, 56, crop=False) for puzzle in pictured]))
+    tokens = expert.vit.encoder(torch.stack([pixels(puzzle) for puzzle in pictured]))
     question = stock_inputs.qformer_input_ids, stock_inputs.qformer_attention_mask
     prompt = stock_inputs.input_ids[:, 4:], stock_inputs.attention_mask[:, 4:]  # Past the four picture slots.
     expert.model.use(expert.name)
@@ -150,5 +154,5 @@ def test_a_smaller_sam_keeps_its_position_tables(open_solver):
 def test_pixels_are_what_the_stock_processor_makes_of_a_square_picture(routed, models, stock, puzzles):
     processor = transformers.AutoImageProcessor.from_pretrained(models / "instructblip")
     values = processor(Image.open(puzzles[0].picture), return_tensors="pt").pixel_values
-    ours = routed("sam.enabled=false").vit.encoder(load_pixels(puzzles[0].picture, 56, crop=False)[None])
+    ours = routed("sam.enabled=false").vit.encoder(pixels(puzzles[0])[None])
     torch.testing.assert_close(ours.cpu(), stock.vision_model(values).last_hidden_state, atol=0.05, rtol=0)

@@ -50,6 +50,7 @@ def _attend_grouped(
 
 def _attend_packed(module: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
     """Each is [1, heads, patches of all the pictures, width]."""
-    starts, longest = options["cu_seq_lens_q"].int(), options["max_length_q"]
+    starts = options["cu_seq_lens_q"].int()
+    longest = options["max_length_q"]
     query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
     return varlen_attn(query, key, value, starts, starts, longest, longest, scale=options["scaling"]), None

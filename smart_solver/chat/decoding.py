@@ -130,8 +130,10 @@ class Decoder:
         step = self._compiled if self._compiled and len(batch.rows) > 1 else self._logits
         enough = len(batch.rows) / DROP_SHARE
         if self._captures:  # A few idle rows cost a card nothing.
-            step, enough = Replayed(step), max(enough, min(GPU_PROMPTS, len(batch.rows)))
-        size, ended = batch.state["cache"].get_max_length(), 0
+            step = Replayed(step)
+            enough = max(enough, min(GPU_PROMPTS, len(batch.rows)))
+        size = batch.state["cache"].get_max_length()
+        ended = 0
         while batch.ids.shape[1] <= size and ended < enough:
             for row in self._advance(batch, step(**self._next_inputs(batch)), sampling):
                 ended += 1
@@ -168,7 +170,8 @@ def _join(batches: Sequence[Batch]) -> Batch:
         positions.append(last.expand(*last.shape[:-2], len(batch.rows), 1)[..., rows, :])
     block = GPU_BLOCK if ids[0].is_cuda else CPU_BLOCK
     size = (tokens + block + 15) // 16 * 16  # Attention would copy a mask of another length.
-    caches, lengths = [batch.state["cache"] for batch in batches], [batch.ids.shape[1] - 1 for batch in batches]
+    caches = [batch.state["cache"] for batch in batches]
+    lengths = [batch.ids.shape[1] - 1 for batch in batches]
     state = batches[0].state | {
         "attention_mask": torch.cat([functional.pad(mask, (tokens - mask.shape[1], 0)) for mask in masks]),
         "position_ids": torch.cat(positions, dim=-2),

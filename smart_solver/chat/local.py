@@ -82,7 +82,8 @@ class LocalChat:
             return encode(self.processor, [opening] * len(group), opened).to(self.model.dtype)
 
         def talk(waiting: Sequence[LazyPicture], size: int) -> Iterator[tuple[int, list[Reply]]]:
-            groups, stops = chunks(waiting, min(size, self.prompts_at_once)), self.stops
+            groups = chunks(waiting, min(size, self.prompts_at_once))
+            stops = self.stops
             # On a GPU, a whole batch's pictures are made ready while the card writes.
             depth = size // len(groups[0]) if self._machine.is_gpu else 1
             # One thread, since a tokenizer cannot change its padding while another uses it.
@@ -105,7 +106,8 @@ class LocalChat:
 
     def _answer(self, requests: Sequence[Request], size: int) -> Iterator[tuple[int, Reply]]:
         """The labels are read on the reply's own KV cache, so the pictures are encoded once."""
-        openings, lengths = list(map(self._opening, requests)), list[int]()
+        openings = list(map(self._opening, requests))
+        lengths = list[int]()
 
         def prepared() -> Iterator[BatchFeature]:
             count = min(size, self.prompts_at_once)
@@ -182,7 +184,8 @@ class LocalChat:
         self, groups: Iterable[BatchFeature], rows: Iterator[Row], size: int, sampling: Sampling
     ) -> Iterator[tuple[int, Row]]:
         """Each row with its position, as it ends. `groups` hold the rows' inputs, in order."""
-        positions, numbered = dict[Row, int](), enumerate(rows)
+        positions = dict[Row, int]()
+        numbered = enumerate(rows)
 
         def prompts(inputs: BatchFeature) -> Prompts:
             own = {row: at for at, row in islice(numbered, len(inputs["input_ids"]))}
@@ -204,7 +207,8 @@ class LocalChat:
         """The text before the first reply, and the tokens that the template puts between each reply and the next."""
         first, *later = (self.as_text(turn.prompt) for turn in turns)
         messages = [*map(self._templated, before), message("user", first, {"type": "image"})]
-        opening, bridges = self._render(messages, options), []
+        opening = self._render(messages, options)
+        bridges = []
         for prompt in later:
             messages += [message("assistant", REPLY_MARK), message("user", prompt)]
             bridges.append(self._tokens(self._render(messages, options).rpartition(REPLY_MARK)[2]))

@@ -23,7 +23,10 @@ class Row:
         labels: Sequence[int] = (),
         interject: Callable[[list[int]], Sequence[int]] = lambda _: (),
     ) -> None:
-        self._bridge, self._limits, self._stops, self._labels = bridge, limits, stops, list(labels)
+        self._bridge = bridge
+        self._limits = limits
+        self._stops = stops
+        self._labels = list(labels)
         self._interject = interject
         self._interjected: deque[int] = deque()
         self._forced: deque[int] = deque()

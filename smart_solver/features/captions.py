@@ -52,7 +52,8 @@ class Captions(Feature):
 
     def __init__(self, settings: Settings, machine: Machine) -> None:
         self._settings, self._config, self._machine = settings, settings.captions, machine
-        self.chat, self._options = Chat(self._config, settings, machine), Options.of(self._config)
+        self.chat = Chat(self._config, settings, machine)
+        self._options = Options.of(self._config)
         self._recipe = caption_recipe(settings, machine)
         store = chat_store("captions", self._recipe, self._config, settings.cache.dir)
         super().__init__(store, machine.ranks.sharing(self._config))
@@ -87,8 +88,11 @@ class Captions(Feature):
             if not pictures:  # The caller wants only the model loaded.
                 self.chat.server()
             return _counted(self._from_server(pictures), size=1)
-        keys, lazy = list(pictures), lazy_pictures(list(pictures.values()), self._settings)
-        chat, turns, before = self.chat.local(), caption_turns(self._config), opening_messages(self._config)
+        keys = list(pictures)
+        lazy = lazy_pictures(list(pictures.values()), self._settings)
+        chat = self.chat.local()
+        turns = caption_turns(self._config)
+        before = opening_messages(self._config)
         may_compile = self._machine.can_compile and (self._machine.is_fast_gpu or not self._machine.is_gpu)
         if lazy and may_compile and max(self.job_size, len(lazy)) >= COMPILE_FROM:
             with timed(LOADING):  # A short conversation takes the compiler's time, so that no rate counts it.
@@ -121,8 +125,10 @@ class Captions(Feature):
 
     async def _converse(self, item: tuple[bytes, Path], ask: Ask) -> Caption | str:
         """The caption, or why there is none."""
-        [picture], key = lazy_pictures([item[1]], self._settings), item[0].hex()
-        messages, replies = opening_messages(self._config), list[Reply]()
+        [picture] = lazy_pictures([item[1]], self._settings)
+        key = item[0].hex()
+        messages = opening_messages(self._config)
+        replies = list[Reply]()
         for turn in caption_turns(self._config):
             messages += (Message("user", turn.prompt) if replies else Message("user", turn.prompt, picture, key),)
             reply = await self.chat.prose(ask, Request(messages, turn.max_tokens, options=self._options))
@@ -140,7 +146,8 @@ def _caption(replies: Sequence[Reply]) -> Caption:
 
 def _counted(results: Iterable[tuple[bytes, Caption | str]], size: int) -> Entries:
     """The cache's entries, `size` at a time. A failure is noted under a key of its own, so a rerun asks again."""
-    counts, batch = Counter[str](), {}
+    counts = Counter[str]()
+    batch = {}
     for key, result in results:
         if isinstance(result, str):
             batch[_failure_key(key)] = result.encode(errors="replace")

@@ -57,7 +57,8 @@ def fill[Subject](
     cache: Store, wanted: Mapping[bytes, Subject], title: str, compute: Callable[[Mapping[bytes, Subject]], Entries]
 ) -> None:
     """With nothing lacking, `compute` is not called."""
-    if not (missing := {key: subject for key, subject in wanted.items() if key not in cache}):
+    missing = {key: subject for key, subject in wanted.items() if key not in cache}
+    if not missing:
         return
     batches = compute(missing)
     with cache.writer() as add, progress_bar(title, len(missing), "items", in_batches=True) as bar:

@@ -1,26 +1,24 @@
 """Pictures as tensors."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from smart_solver.runtime.pictures import prepare_picture
+from smart_solver.chat.conversation import LazyPicture
 from smart_solver.runtime.prefetch import THREADS, chunks, prefetch_map
 
 
-def load_pixels(path: Path | None, size: int, crop: bool) -> Tensor:
+def load_pixels(picture: LazyPicture) -> Tensor:
     """uint8 [size, size, 3]: a quarter of the bytes of floats on the way to a GPU."""
-    return torch.from_numpy(np.array(prepare_picture(path, size, crop)))
+    return torch.from_numpy(np.array(picture()))
 
 
-def pixel_batches(pictures: Sequence[Path], size: int, crop: bool, batch_size: int) -> Iterator[list[Tensor]]:
+def pixel_batches(pictures: Sequence[LazyPicture], batch_size: int) -> Iterator[list[Tensor]]:
     """Batches of uint8 [size, size, 3], in order, decoded in threads ahead of their use."""
-    pixels = prefetch_map(partial(load_pixels, size=size, crop=crop), pictures, depth=max(THREADS, 4 * batch_size))
+    pixels = prefetch_map(load_pixels, pictures, depth=max(THREADS, 4 * batch_size))
     for batch in chunks(pictures, batch_size):
         yield [next(pixels) for _ in batch]
 

@@ -1,7 +1,7 @@
 """SAM's map of a picture, from its encoder or its mask decoder, pooled to a grid of tokens."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from smart_solver.runtime import hub
 from smart_solver.runtime.cache import Store
 from smart_solver.runtime.machine import Machine
 from smart_solver.runtime.memory import AdaptiveBatchSize, free_memory
+from smart_solver.runtime.pictures import prepare_picture
 
 COMPILE_FROM = 4000
 """With fewer pictures, compiling takes longer than it saves."""
@@ -81,7 +82,8 @@ class SamTokens(Feature):
         mask = torch.zeros(tokens.shape[:2], dtype=torch.long)
         rows = [row for row, key in enumerate(keys) if key]
         for row, stored in zip(rows, self.cache.read([key for key in keys if key]), strict=True):
-            tokens[row], mask[row] = from_bytes(stored, torch.float16, self.width), 1
+            tokens[row] = from_bytes(stored, torch.float16, self.width)
+            mask[row] = 1
         return Sam(tokens, mask)
 
 
@@ -108,8 +110,9 @@ class SamEncoder:
 
     def encode(self, pictures: Sequence[Path]) -> Iterator[Tensor]:
         """fp16 [grid * grid, width] for each picture, in order."""
+        lazy = [partial(prepare_picture, path, self._sam.picture_size, self._crop) for path in pictures]
         with self._machine.reusing_memory():
-            for pixels in pixel_batches(pictures, self._sam.picture_size, self._crop, self._batches.size):
+            for pixels in pixel_batches(lazy, self._batches.size):
                 yield from self._batches.map(lambda some: self.tokens(torch.stack(list(some))), pixels)
 
     @torch.inference_mode()

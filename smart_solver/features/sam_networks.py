@@ -50,7 +50,8 @@ class HubSam:
     def __init__(self, name: str, size: int) -> None:
         sam = hub.load_weights(transformers.SamModel, name, dtype=torch.float32)
         if size != sam.config.vision_config.image_size:
-            config, weights = copy.deepcopy(sam.config), sam.state_dict()
+            config = copy.deepcopy(sam.config)
+            weights = sam.state_dict()
             config.vision_config.image_size = config.prompt_encoder_config.image_size = size
             config.prompt_encoder_config.image_embedding_size = size // PATCH
             with torch.device("meta"):
@@ -63,7 +64,8 @@ class HubSam:
         return self.model.vision_encoder(values).last_hidden_state
 
     def decode(self, picture: Tensor, points: Tensor) -> Any:
-        sam, labels = self.model, points.new_ones(1, len(points), 1)
+        sam = self.model
+        labels = points.new_ones(1, len(points), 1)
         prompts, no_mask = sam.prompt_encoder(points[None, :, None], labels, None, None)
         tokens = _with_outputs(sam.mask_decoder, prompts[0])[None]
         each = (len(points), -1, -1, -1)
@@ -91,7 +93,8 @@ class MetaSam:
         return self.model.image_encoder(values)
 
     def decode(self, picture: Tensor, points: Tensor) -> Any:
-        sam, each = self.model, (len(points), -1, -1, -1)
+        sam = self.model
+        each = (len(points), -1, -1, -1)
         prompts, no_mask = sam.prompt_encoder((points[:, None], points.new_ones(len(points), 1)), None, None)
         places = sam.prompt_encoder.get_dense_pe().expand(each)
         return sam.mask_decoder.transformer(picture + no_mask, places, _with_outputs(sam.mask_decoder, prompts))[1]

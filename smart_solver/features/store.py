@@ -7,7 +7,7 @@ from functools import partial
 from itertools import islice, zip_longest
 from pathlib import Path
 
-from smart_solver.chat.conversation import Message
+from smart_solver.chat.conversation import LazyPicture, Message
 from smart_solver.config import Settings
 from smart_solver.data.splits import by_root
 from smart_solver.errors import InputError
@@ -45,16 +45,20 @@ class FeatureStore:
             feature.wanted = self.pictures
         if self.sam and "picture" not in self._settings.data.show:  # A trained model still needs SAM's width.
             self.sam.wanted = {}
-        if self.captions and (limit := self._settings.captions.limit):
+        limit = self._settings.captions.limit
+        if self.captions and limit:
             self.captions.wanted = self._to_describe(each for split in splits for each in self._spread(split, limit))
 
     def key(self, puzzle: Puzzle | None) -> bytes | None:
         """The hash of its picture's content."""
         return self.keys.get(puzzle.picture) if puzzle and puzzle.picture else None
 
-    def distinct(self, puzzles: Iterable[Puzzle]) -> dict[bytes, Path]:
-        """One path for each picture's content."""
-        return {key: puzzle.picture for puzzle in puzzles if puzzle.picture and (key := self.key(puzzle))}
+    def picture(self, puzzle: Puzzle, size: int) -> LazyPicture:
+        return partial(prepare_picture, puzzle.picture, size, self._settings.data.crop)
+
+    def distinct(self, puzzles: Iterable[Puzzle], size: int) -> dict[bytes, LazyPicture]:
+        """Each picture once, by its key."""
+        return {key: self.picture(puzzle, size) for puzzle in puzzles if (key := self.key(puzzle))}
 
     def caption_key(self, puzzle: Puzzle | None) -> bytes | None:
         """The hash of the picture that its caption describes, which may itself be withheld."""
@@ -62,10 +66,10 @@ class FeatureStore:
 
     def shown(self, text: str, puzzle: Puzzle, size: int) -> Message:
         """For a chat model: the text with the puzzle's picture, unless that is blank or the puzzle is text-only."""
-        if puzzle.text_only or not (key := self.key(puzzle)):
+        key = self.key(puzzle)
+        if puzzle.text_only or not key:
             return Message("user", text)
-        picture = partial(prepare_picture, puzzle.picture, size, self._settings.data.crop)
-        return Message("user", text, picture, key.hex())
+        return Message("user", text, self.picture(puzzle, size), key.hex())
 
     def fill(self) -> None:
         """Computes what the cache lacks, each rank its shard."""
@@ -104,7 +108,8 @@ class FeatureStore:
     def with_failures(self, prediction: Prediction, puzzle: Puzzle) -> Prediction:
         """The prediction, whose trace counts a caption that failed as a failed reply."""
         key = self.caption_key(puzzle)
-        if not (self.captions and key and key in self.captions.wanted and (cause := self.captions.failure(key))):
+        cause = self.captions.failure(key) if self.captions and key in self.captions.wanted else None
+        if not cause:
             return prediction
         failures = [*prediction.trace.get("failures", ()), f"caption: {cause}"]
         return replace(prediction, trace={**prediction.trace, "replies_failed": len(failures), "failures": failures})

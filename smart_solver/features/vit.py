@@ -1,14 +1,14 @@
-"""A frozen ViT's tokens: kept on disk as far as `cache.vit_gb` allows, and computed from pixels beyond that."""
+"""A frozen vision tower's tokens: kept on disk as far as `cache.vit_gb` allows, and otherwise computed again."""
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from smart_solver.chat.conversation import LazyPicture
 from smart_solver.config import CacheSettings, Settings
 from smart_solver.features.filling import Entries, fill, in_batches
 from smart_solver.features.pixels import from_bytes, load_pixels, normalise, pixel_batches, to_bytes
@@ -18,8 +18,12 @@ from smart_solver.runtime.disk import nearest_existing
 from smart_solver.runtime.files import user_path
 from smart_solver.runtime.machine import Machine
 from smart_solver.runtime.memory import AdaptiveBatchSize
+from smart_solver.runtime.pictures import prepare_picture
 
 TITLE = "ViT tokens"
+
+Pictures = Mapping[bytes, LazyPicture]
+"""By their keys in the cache."""
 
 
 class VisionEncoder(nn.Module):
@@ -27,7 +31,8 @@ class VisionEncoder(nn.Module):
 
     def __init__(self, network: Any, image_processor: Any, **options: Any) -> None:
         super().__init__()
-        self.network, self._processor, self._options = network.requires_grad_(False).eval(), image_processor, options
+        self.network = network.requires_grad_(False).eval()
+        self._processor, self._options = image_processor, options
 
     @torch.no_grad()
     def forward(self, pixels: Tensor) -> Tensor:
@@ -37,11 +42,17 @@ class VisionEncoder(nn.Module):
         return tokens
 
 
-class VitCache:
-    """The stored tokens of one encoder, whose `shape` for a picture is [tokens, width]. This loads no weights."""
+class VitTokens:
+    """Gives a picture's tokens from the cache, or else from `encoder`, which is the vision tower of `model`."""
 
     def __init__(
-        self, model: str, picture_size: int, shape: tuple[int, int], settings: Settings, machine: Machine
+        self,
+        encoder: Callable[[Tensor], Tensor],
+        model: str,
+        picture_size: int,
+        batch_size: int,
+        settings: Settings,
+        machine: Machine,
     ) -> None:
         recipe = {
             "model": hub.fingerprint(model, settings.cache.dir),
@@ -49,57 +60,36 @@ class VitCache:
             "picture_size": picture_size,
             "crop": settings.data.crop,
         }
-        self.store, self._cache_settings = Store(settings.cache.dir, "vit", recipe), settings.cache
-        self.picture_size, self.bytes_each = picture_size, shape[0] * shape[1] * machine.dtype.itemsize
-        self._ranks = machine.ranks
-
-    @cached_property
-    def _room(self) -> int:
-        """The bytes that this rank may still add."""
-        return disk_budget(self._cache_settings)[1] // self._ranks.size
-
-    def fitting[Subject](self, pictures: Mapping[bytes, Subject]) -> dict[bytes, Subject]:
-        """Those that it lacks, as far as this rank's part of the room goes. They are taken to be stored next."""
-        missing = [item for item in pictures.items() if item[0] not in self.store]
-        if not missing:
-            return {}
-        fitting = missing[: self._room // self.bytes_each]
-        self._room -= len(fitting) * self.bytes_each
-        return dict(fitting)
-
-    def keep_together[Subject](
-        self, pictures: Mapping[bytes, Subject], compute: Callable[[Mapping[bytes, Subject]], Entries]
-    ) -> None:
-        """Stores the pictures that fit, with each rank computing a shard for all."""
-        fill(self.store, self.fitting(dict(self._ranks.shard(list(pictures.items())))), TITLE, compute)
-        self._ranks.barrier()
-        self.store.refresh()
-
-
-class VitTokens:
-    """Gives a picture's tokens from the cache, or else from the encoder."""
-
-    def __init__(self, encoder: VisionEncoder, cache: VitCache, crop: bool, batch_size: int, machine: Machine) -> None:
-        self.encoder, self._cache, self._crop, self._machine = encoder, cache, crop, machine
+        self.encoder, self.picture_size, self._settings, self._machine = encoder, picture_size, settings, machine
+        self._store = Store(settings.cache.dir, "vit", recipe)
         self._batches = AdaptiveBatchSize(batch_size, "choose a smaller vision model or picture size")
-        self._blank: Tensor = encoder(load_pixels(None, cache.picture_size, crop)[None])[0].cpu()
-        self.picture_size, self.width = cache.picture_size, self._blank.shape[1]
+        white = load_pixels(partial(prepare_picture, None, picture_size, False))
+        self._blank = encoder(white[None])[0].cpu()
+        self.width = self._blank.shape[1]
 
-    def keep(self, pictures: Mapping[bytes, Path]) -> None:
+    def keep(self, pictures: Pictures) -> None:
         """Stores these pictures' tokens, as far as this rank's part of the room goes."""
-        fill(self._cache.store, self._cache.fitting(pictures), TITLE, self._compute)
+        fill(self._store, self._fitting(pictures), TITLE, self._compute)
 
-    def keep_together(self, pictures: Mapping[bytes, Path]) -> None:
+    def keep_quietly(self, pictures: Pictures) -> None:
+        """`keep` for a few pictures in the middle of another stage."""
+        with self._store.writer() as add:
+            for batch in self._compute(self._fitting(pictures)):
+                add(batch)
+
+    def keep_together(self, pictures: Pictures) -> None:
         """`keep`, with each rank computing a shard for all."""
-        self._cache.keep_together(pictures, self._compute)
+        self.keep(dict(self._machine.ranks.shard(list(pictures.items()))))
+        self._machine.ranks.barrier()
+        self._store.refresh()
 
-    def load(self, key: bytes | None, picture: Path | None) -> Tensor:
+    def load(self, key: bytes | None, picture: LazyPicture) -> Tensor:
         """Safe in a thread. Stored tokens [tokens, width], or else pixels [size, size, 3] for `finish` to encode."""
         if key is None:
             return self._blank
-        if key in self._cache.store:
-            return from_bytes(self._cache.store.read([key])[0], self._blank.dtype, self.width)
-        return load_pixels(picture, self._cache.picture_size, self._crop)
+        if key in self._store:
+            return from_bytes(self._store.read([key])[0], self._blank.dtype, self.width)
+        return load_pixels(picture)
 
     def finish(self, loaded: Sequence[Tensor]) -> list[Tensor]:
         """From what `load` gave: [tokens, width] for each picture, on any device."""
@@ -110,12 +100,26 @@ class VitTokens:
         """[batch, tokens, width] on the model's device."""
         return torch.stack([tokens.to(self._machine.device, non_blocking=True) for tokens in self.finish(loaded)])
 
+    @cached_property
+    def _room(self) -> int:
+        """The pictures that this rank may still add."""
+        return disk_budget(self._settings.cache)[1] // self._machine.ranks.size // self._blank.nbytes
+
+    def _fitting(self, pictures: Pictures) -> Pictures:
+        """Those that the cache lacks, as far as the room goes. They are taken to be stored next."""
+        missing = [(key, picture) for key, picture in pictures.items() if key not in self._store]
+        if not missing:
+            return {}
+        fitting = dict(missing[: self._room])
+        self._room -= len(fitting)
+        return fitting
+
     def _encode(self, pixels: Sequence[Tensor]) -> Iterator[Tensor]:
         return self._batches.map(lambda some: self.encoder(torch.stack(list(some))), pixels)
 
-    def _compute(self, pictures: Mapping[bytes, Path]) -> Entries:
+    def _compute(self, pictures: Pictures) -> Entries:
         size = self._batches.size
-        batches = pixel_batches(list(pictures.values()), self._cache.picture_size, self._crop, size)
+        batches = pixel_batches(list(pictures.values()), size)
         with self._machine.reusing_memory():
             yield from in_batches(pictures, (to_bytes(each) for batch in batches for each in self._encode(batch)), size)
 
@@ -126,10 +130,3 @@ def disk_budget(cache: CacheSettings) -> tuple[int, int]:
     spent = sum(shard.stat().st_size for shard in folder.glob("v*/vit-*/*.safetensors"))
     limit = min(cache.vit_gb * 1e9, (shutil.disk_usage(nearest_existing(folder)).free + spent) / 2)
     return spent, max(0, int(limit - spent))
-
-
-def vit_shape(config: Any, picture_size: int) -> tuple[int, int]:
-    """[tokens, width] of one picture, from an encoder's configuration."""
-    if config.model_type == "detr":
-        return config.num_queries, config.d_model
-    return (picture_size // config.patch_size) ** 2 + 1, config.hidden_size

@@ -45,7 +45,8 @@ def attend(
     # Training keeps the fused kernel, which does not hold every layer's scores for the backward pass.
     if not is_plain or torch.is_grad_enabled() or not query.dtype == key.dtype == value.dtype == torch.bfloat16:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    (batch, heads, queries, width), (groups, keys) = query.shape, key.shape[1:3]
+    (batch, heads, queries, width) = query.shape
+    (groups, keys) = key.shape[1:3]
     is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     mask = attention_mask
     if mask is None and is_causal and queries > 1:
@@ -55,7 +56,8 @@ def attend(
         mask = mask.to(query.dtype).expand(batch, heads, queries, keys).reshape(batch * groups, -1, keys)
     # The heads that share a key are folded into the queries' axis, so the KV cache is never repeated.
     query, key, value = (each.reshape(batch * groups, -1, each.shape[-1]).contiguous() for each in (query, key, value))
-    output, scale = value.new_empty(*query.shape[:2], value.shape[-1]), options.get("scaling") or width**-0.5
+    output = value.new_empty(*query.shape[:2], value.shape[-1])
+    scale = options.get("scaling") or width**-0.5
     step = max(1, SCORES_AT_ONCE // (query.shape[1] * keys))
     for at in (slice(start, start + step) for start in range(0, len(query), step)):
         scores = _scores(query[at], key[at], scale)

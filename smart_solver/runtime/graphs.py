@@ -23,7 +23,8 @@ class Replayed:
         if not self._can_capture:
             return self._try(inputs)
         if self._graph is None:
-            self._graph, self._inputs = torch.cuda.CUDAGraph(), inputs
+            self._graph = torch.cuda.CUDAGraph()
+            self._inputs = inputs
             with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
                 self._output = self._step(**inputs)
         else:

@@ -200,7 +200,6 @@ def load(loader: Any, model: str, **options: Any) -> Any:
 
 def load_weights(loader: Any, model: str, **options: Any) -> Any:
     """`load` for a network. Where transformers would fill missing weights with noise, this refuses."""
-    from smart_solver.runtime.activations import use_sigmoid_gelu
     from smart_solver.runtime.attention import use_batched_products
     from smart_solver.runtime.memory import if_out_of_memory
 
@@ -213,7 +212,6 @@ def load_weights(loader: Any, model: str, **options: Any) -> Any:
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
     if network.device.type == "cpu":
-        use_sigmoid_gelu(network)
         use_batched_products(network)
     return network
 

@@ -24,7 +24,9 @@ log = logging.getLogger(__name__)
 
 INSTALL = "pip install uv && uv pip install --reinstall --torch-backend=auto torch torchvision"
 CPU_BF16 = ("avx512_bf16", "amx_bf16", "sve_bf16")
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+M_MMAP_MAX = -4
 GLIBC_SETTLED = {M_TRIM_THRESHOLD: 64 * 2**20, M_MMAP_THRESHOLD: 32 * 2**20, M_MMAP_MAX: 65536}
 """Where glibc's self-adjusting limits end up, by mallopt(3). Setting one stops the adjusting."""
 
@@ -49,7 +51,8 @@ class Machine:
         return self.is_gpu and os.environ.get("SMART_SOLVER_FAST_GPU") == "1"
 
     def __str__(self) -> str:
-        kind, count = "GPU" if self.is_gpu else "CPU", self.ranks.size
+        kind = "GPU" if self.is_gpu else "CPU"
+        count = self.ranks.size
         return f"{f'{count} {kind} ranks' if count > 1 else f'the {kind}'} in {self.precision}"
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -100,10 +103,9 @@ def uses_gpu(settings: Settings) -> bool:
 
 def driver_version() -> tuple[int, int] | None:
     """The newest CUDA that NVIDIA's driver on this machine can run, or None without a driver."""
+    number = ctypes.c_int()
     try:
-        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuDriverGetVersion(
-            ctypes.byref(number := ctypes.c_int())
-        )
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
     except OSError:
         return None
     return (number.value // 1000, number.value % 1000 // 10) if number.value else None
@@ -111,7 +113,8 @@ def driver_version() -> tuple[int, int] | None:
 
 def why_no_card(build: str | None) -> str:
     """Why a torch that was built for this CUDA sees none."""
-    if not (driver := driver_version()):
+    driver = driver_version()
+    if not driver:
         return "this machine has no NVIDIA driver; on a cluster, ask for a GPU node"
     if not build:
         return "it was built for CPUs only"

@@ -29,7 +29,12 @@ class AdaptiveBatchSize:
         """The results of `work` on each batch of `items`, in order."""
         done = 0
         while batch := items[done : done + self.size]:
-            if (results := self._attempt(work, batch, len(batch))) is not None:
+            results = None
+            with self._halving(len(batch)):
+                results = list(work(batch))
+            if results is None:
+                free_memory()  # Outside the handler, whose traceback holds the failed batch's tensors.
+            else:
                 done += len(batch)
                 yield from results
 
@@ -54,17 +59,9 @@ class AdaptiveBatchSize:
         """Calls `work` with the size, and again with each half of it, until that fits. It has this many `items`."""
         while True:
             size = max(1, min(self.size, items))
-            if results := self._attempt(lambda size: [work(size)], size, size):
-                return results[0]
-
-    def _attempt[Item, Result](
-        self, work: Callable[[Item], Iterable[Result]], batch: Item, size: int
-    ) -> list[Result] | None:
-        """None if the batch did not fit, and `size` is then lower."""
-        with self._halving(size):
-            return list(work(batch))
-        free_memory()  # Outside the handler, whose traceback holds the failed batch's tensors.
-        return None
+            with self._halving(size):
+                return work(size)
+            free_memory()
 
     @contextmanager
     def _halving(self, size: int) -> Iterator[None]:

@@ -48,8 +48,10 @@ class Steps:
         validates: bool = False,
     ) -> None:
         self._learner, self._puzzles, self._seed, self._ranks = learner, puzzles, settings.seed, ranks
-        self._epochs, self._drop_rate = (1, 0.0) if validates else (settings.train.epochs, settings.train.drop_rate)
-        self.batches, self.size = batches, global_batch_size(settings, ranks)
+        self._epochs = 1 if validates else settings.train.epochs
+        self._drop_rate = 0.0 if validates else settings.train.drop_rate
+        self.batches = batches
+        self.size = global_batch_size(settings, ranks)
         self.per_epoch = math.ceil(len(puzzles) / self.size)
         self.start, self._validates = 0, validates
 
@@ -84,15 +86,17 @@ class Steps:
 
     def _windows(self, epoch: int) -> list[tuple[Sequence[Puzzle], float]]:
         """Each with a seed of its own, so that a resumed run need not work through the earlier ones."""
-        order, rng = list(self._puzzles), random.Random(f"{self._seed}/{self._learner.name}/{epoch}")
+        order = list(self._puzzles)
+        rng = random.Random(f"{self._seed}/{self._learner.name}/{epoch}")
         rng.shuffle(order)
         return [(window, rng.random()) for window in chunks(order, WINDOW_STEPS * self.size)]
 
     def _group(self, window: tuple[Sequence[Puzzle], float]) -> list[Sequence[Any]]:
-        puzzles, rng = window[0], random.Random(window[1])
+        puzzles, seed = window
+        rng = random.Random(seed)
         if not self._validates:  # Redrawn options are new in each epoch, unless a rationale may speak of them.
             puzzles = [
-                draw_options(p, p.answer_pool, window[1]) if p.answer_pool and not p.rationale_cites_options else p
+                draw_options(p, p.answer_pool, seed) if p.answer_pool and not p.rationale_cites_options else p
                 for p in puzzles
             ]
         probabilities = (self._drop_rate / 2, self._drop_rate / 2, 1 - self._drop_rate)
@@ -103,7 +107,8 @@ class Steps:
 
     def _load_shard(self, examples: Sequence[Any]) -> Step:
         """Groups are dealt out whole, so that what a puzzle is compared with does not depend on the ranks."""
-        groups, size = self._ranks.shard(chunks(examples, self._learner.group_size or 1)), self.batches.size
+        groups = self._ranks.shard(chunks(examples, self._learner.group_size or 1))
+        size = self.batches.size
         own = [example for group in groups for example in group]
         return Step(len(examples), own, size, self.load(own, size))
 

@@ -43,7 +43,8 @@ class Checkpoints(Callback):
         self._run, self._learner, self._ranks = run, learner, ranks
         self._save_seconds = self._interval = save_seconds
         self._best = (-math.inf, -math.inf)
-        self._since, self._first_step = time.monotonic(), 0
+        self._since = time.monotonic()
+        self._first_step = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self._best}
@@ -52,7 +53,8 @@ class Checkpoints(Callback):
         self._best = state_dict["best"]
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self._since, self._first_step = time.monotonic(), trainer.global_step
+        self._since = time.monotonic()
+        self._first_step = trainer.global_step
         if self._ranks.size > 1:  # Lightning's handler broadcasts from wherever the signal lands, out of step.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
@@ -73,7 +75,8 @@ class Checkpoints(Callback):
                 self._interval = max(self._save_seconds, (self._since - began) / SAVE_SHARE)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if (standing := (pl_module.latest["val_accuracy"], -pl_module.latest["val_loss"])) > self._best:
+        standing = pl_module.latest["val_accuracy"], -pl_module.latest["val_loss"]
+        if standing > self._best:
             self._best = standing
             self._save(best=True)
 

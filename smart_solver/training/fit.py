@@ -43,7 +43,8 @@ def fit(
     callbacks: Sequence[Callback] = (),
 ) -> None:
     """Every rank calls it. The learner ends with its last weights, in evaluation mode."""
-    ranks, checkpoint = machine.ranks, run.checkpoint(learner.name)
+    ranks = machine.ranks
+    checkpoint = run.checkpoint(learner.name)
     is_resumed = checkpoint.exists()
     batches = AdaptiveBatchSize(settings.train.batch_size, ADVICE)
     steps = Steps(learner, train, settings, ranks, batches)
@@ -144,7 +145,8 @@ class _Progress(Callback):
         self._bar.update(batch.puzzles)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        epoch, latest = trainer.global_step // self._steps.per_epoch, pl_module.latest
+        epoch = trainer.global_step // self._steps.per_epoch
+        latest = pl_module.latest
         log.info("Epoch %d: validation accuracy %.1f, loss %.3f.", epoch, latest["val_accuracy"], latest["val_loss"])
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:

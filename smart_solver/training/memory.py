@@ -26,7 +26,9 @@ def fit_batch_size(learner: Learner[Any, Any], puzzles: Sequence[Puzzle], steps:
     """Lowers the size in `steps.batches` until a forward and backward pass fits on the longest of the puzzles."""
     longest = _longest(learner, puzzles, machine)
     most = min(len(puzzles), learner.group_size or math.ceil(steps.size / machine.ranks.size))
-    copies = RESERVED_COPIES + (machine.ranks.size > 1)  # DDP's buckets are one more.
+    copies = RESERVED_COPIES
+    if machine.ranks.size > 1:
+        copies += 1  # DDP's buckets.
     reserve = copies * sum(tensor.nbytes for tensor in learner.trained.values())
     if machine.is_gpu:
         reserve += CARD_MARGIN
@@ -51,7 +53,8 @@ def _longest(learner: Learner[Any, Any], puzzles: Sequence[Puzzle], machine: Mac
         columns = zip(*map(learner.lengths, examples), strict=True)
         return [examples[column.index(max(column))] for column in columns]
 
-    own, found = machine.ranks.shard(puzzles), list[Any]()
+    own = machine.ranks.shard(puzzles)
+    found = list[Any]()
     batches = chunks(own, 1024)
     with progress_bar(MEASURING, len(own), "puzzles") as bar:
         for examples in prefetch_map(

@@ -68,7 +68,8 @@ class Training(LightningModule):
         # Seeded by the step, so that a resumed run drops out what an unbroken one would.
         torch.manual_seed(random.Random(f"{self._settings.seed}/{index}/{self._ranks.rank}").getrandbits(63))
         self.zero_grad()
-        strategy, total = self.trainer.strategy, torch.zeros((), device=self.device)
+        strategy = self.trainer.strategy
+        total = torch.zeros((), device=self.device)
         with strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) else nullcontext():
             for group in self._steps.groups_of(step, batch_size):
                 loss = self.learner.joint_losses(group).sum()
@@ -98,7 +99,9 @@ class Training(LightningModule):
         self.on_train_start()
 
     def configure_optimizers(self) -> Any:
-        train, trained, steps = self._settings.train, self.learner.trained, len(self._steps)
+        train = self._settings.train
+        trained = self.learner.trained
+        steps = len(self._steps)
         groups = []
         for rate, is_lora in (("rate", False), ("lora_rate", True)):
             if tensors := [tensor for name, tensor in trained.items() if (".lora_" in name) == is_lora]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoTokenizer
 
 from smart_solver.errors import InputError
-from smart_solver.features.vit import VisionEncoder, VitCache, VitTokens, vit_shape
+from smart_solver.features.vit import VisionEncoder, VitTokens
 from smart_solver.puzzle import Detail, Puzzle
 from smart_solver.runtime import hub
 from smart_solver.runtime.files import write_atomically
@@ -92,20 +92,14 @@ class EnigmaSolver(T5Solver[EnigmaSettings]):
         name, is_vit = self.config.vision, _vision_config(self.config.vision).model_type == "vit"
         loading, any_size = ({"add_pooling_layer": False}, {"interpolate_pos_encoding": True}) if is_vit else ({}, {})
         network = hub.load_weights(AutoModel, name, dtype=self.machine.dtype, **loading).to(self.machine.device)
-        return self.vit_tokens(VisionEncoder(network, hub.load(AutoImageProcessor, name), **any_size))
+        encoder = VisionEncoder(network, hub.load(AutoImageProcessor, name), **any_size)
+        return VitTokens(encoder, name, self.config.picture_size, self.config.batch_size, self.settings, self.machine)
 
     @cached_property
     def prompter(self) -> Prompter:
         t5_config(self.config.t5)  # A model of the wrong kind is named there.
         tokenizer = hub.load(AutoTokenizer, self.config.t5)
         return Prompter(tokenizer, tokenizer, self.config.prompt_tokens)
-
-    @cached_property
-    def vit_cache(self) -> VitCache | None:
-        name, size = self.config.vision, self.config.picture_size
-        if not (name and self.config.looks):
-            return None
-        return VitCache(name, size, vit_shape(_vision_config(name), size), self.settings, self.machine)
 
     def _explain(
         self, explainer: Explainer, puzzles: Sequence[Puzzle], pictures: Sequence[Tensor], detail: Detail

@@ -44,8 +44,11 @@ class Expert(T5Learner):
         features: FeatureStore,
     ) -> None:
         super().__init__(name, vit, settings, machine, features)
-        self.model, self.t5, self.trained = model, model.plain_t5, model.trained(name)
-        self.prompter, self._config = prompter, cast(RoutedSettings, settings.solver)
+        self.model = model
+        self.t5 = model.plain_t5
+        self.trained = model.trained(name)
+        self.prompter = prompter
+        self._config = cast(RoutedSettings, settings.solver)
 
     def prompts(self, puzzles: Sequence[Puzzle], captions: Sequence[str]) -> list[Example]:
         return expert_prompts(self.prompter, self.name, puzzles, captions)
@@ -72,14 +75,18 @@ class Expert(T5Learner):
         """The likeliest option, or under `value_rule=nearest` the one nearest to the value that was written."""
         scores, values = self.rank_and_read(batch)
         for row, example in enumerate(batch.examples):
-            puzzle, trace = example.puzzle, example.caption_trace | {"rule": "rank"}
+            puzzle = example.puzzle
+            trace = example.caption_trace | {"rule": "rank"}
             probabilities = option_probabilities(example, scores[row]) if puzzle.options else ()
-            choice, value = probabilities.index(max(probabilities)) if probabilities else None, None
+            choice = probabilities.index(max(probabilities)) if probabilities else None
+            value = None
             if values:
                 value, trace["value_cut"] = values[row]
                 by_value = self._config.value_rule == "nearest" and not trace["value_cut"]
-                if by_value and (nearest := nearest_option(value, puzzle.options)) is not None:
-                    choice, trace["rule"] = nearest, "nearest"
+                nearest = nearest_option(value, puzzle.options) if by_value else None
+                if nearest is not None:
+                    choice = nearest
+                    trace["rule"] = "nearest"
             yield Prediction(
                 source=puzzle.source,
                 id=puzzle.id,
@@ -106,7 +113,8 @@ class NumberExpert(Expert):
 
     def validation_step(self, batch: Batch) -> tuple[Tensor, Tensor]:
         found = self._log_probabilities(batch)
-        scores, right = self._option_scores(batch, found), []
+        scores = self._option_scores(batch, found)
+        right = []
         for row, example in enumerate(batch.examples):
             puzzle = example.puzzle
             value = puzzle.options[int(scores[row].argmax())] if puzzle.options else str(int(found[row].argmax()))
@@ -166,6 +174,7 @@ def expert_prompts(prompter: Prompter, name: str, puzzles: Sequence[Puzzle], cap
     instruction = INSTRUCTIONS[name]
     if puzzles and not puzzles[0].options:  # They are withheld, so the one answer is the value to write.
         texts = prompter.encode([prompter.spell(puzzle.answer_text or "") for puzzle in puzzles])
-        instruction, answers = "", [[ids + prompter.end] for ids in texts]
+        instruction = ""
+        answers = [[ids + prompter.end] for ids in texts]
     examples = prompter.framed(instruction, puzzles, captions, tails, answers)
     return [replace(e, question=question) for e, question in zip(examples, prompter.questions(puzzles), strict=True)]

@@ -32,7 +32,8 @@ class LearnedRouter:
     @classmethod
     def fit(cls, states: Tensor, skills: Sequence[Skill]) -> Self:
         """From `question_states` [puzzles, width]. The skills must include some of each model's."""
-        features = functional.normalize(states - (centre := states.mean(0)))
+        centre = states.mean(0)
+        features = functional.normalize(states - centre)
         route = _regression(features, [int(skill.expert == "value") for skill in skills], 2)
         skill = _regression(features, list(map(SKILLS.index, skills)), len(SKILLS))
         return cls({"centre": centre, "route": route, "skill": skill})
@@ -67,7 +68,8 @@ def question_states(expert: Expert, puzzles: Sequence[Puzzle], batches: Adaptive
 
 def training_sample(puzzles: Sequence[Puzzle], seed: int) -> list[Puzzle]:
     """A few puzzles of each root that have a skill, or none unless both models have some."""
-    roots, rng = defaultdict(list), random.Random(seed)
+    roots = defaultdict(list)
+    rng = random.Random(seed)
     for puzzle in puzzles:
         if puzzle.skill:
             roots[puzzle.source, puzzle.group, puzzle.skill].append(puzzle)
@@ -85,5 +87,5 @@ def _regression(features: Tensor, labels: Sequence[int], classes: int) -> Tensor
     layer = torch.zeros(classes, fitted.shape[1])
     layer[:, -1] = -torch.inf
     # For two classes scikit-learn has one row: the second's log-odds against the first.
-    layer[model.classes_] = torch.cat([0 * fitted, fitted]) if len(model.classes_) == 2 else fitted
+    layer[model.classes_] = torch.cat([torch.zeros_like(fitted), fitted]) if len(model.classes_) == 2 else fitted
     return layer

@@ -80,7 +80,8 @@ class FusedInstructBlip(nn.Module):
     def forward(self, inputs: Inputs) -> Encoded:
         """T5's reading of picture and prompt, from which its decoder ranks or writes the answer."""
         connector: Any = self.connectors[self.expert]
-        table, mask = self.t5.get_input_embeddings(), inputs.prompt_mask
+        table = self.t5.get_input_embeddings()
+        mask = inputs.prompt_mask
         words = connector.numbers.embed(inputs.prompt_ids, table) if connector.numbers else table(inputs.prompt_ids)
         if inputs.vit_tokens is None:
             return self._read(words, mask)
@@ -89,7 +90,8 @@ class FusedInstructBlip(nn.Module):
         tokens, token_mask = inputs.vit_tokens, None
         if inputs.sam and connector.sam_projection:
             sam = connector.sam_projection(inputs.sam.tokens.float()).to(tokens.dtype)
-            tokens, token_mask = torch.cat([tokens, sam], dim=1), prefix_mask(tokens, inputs.sam.mask)
+            token_mask = prefix_mask(tokens, inputs.sam.mask)
+            tokens = torch.cat([tokens, sam], dim=1)
 
         # The Q-Former's queries read those tokens, guided by the question: [batch, queries, Q-Former width].
         queries = connector.query_tokens.expand(len(tokens), -1, -1)
@@ -108,7 +110,8 @@ class FusedInstructBlip(nn.Module):
     def _read(self, embeddings: Tensor, mask: Tensor) -> Encoded:
         if mask.is_cuda:
             spare = -mask.shape[1] % GPU_LENGTHS
-            embeddings, mask = functional.pad(embeddings, (0, 0, 0, spare)), functional.pad(mask, (0, spare))
+            embeddings = functional.pad(embeddings, (0, 0, 0, spare))
+            mask = functional.pad(mask, (0, spare))
         return Encoded(self.t5.get_encoder()(inputs_embeds=embeddings, attention_mask=mask).last_hidden_state, mask)
 
     def apply_head(self, name: str, encoded: Encoded) -> Tensor:
@@ -167,7 +170,8 @@ def _with_lora(t5: Any, config: RoutedSettings) -> Any:
     from peft import LoraConfig, get_peft_model
     from peft.tuners.lora import LoraLayer
 
-    lora, (first, *others) = config.lora, config.weights()
+    lora = config.lora
+    first, *others = config.weights()
     linears = [f".{name}" for name, layer in t5.named_modules() if isinstance(layer, nn.Linear) and ".block." in name]
     for target in lora.targets:  # peft is content if any one target matches.
         if not any(name.endswith(f".{target}") for name in linears):

@@ -56,7 +56,8 @@ class NumberLayers(nn.Module):
         for name, layer in (("embeddings", t5.get_input_embeddings()), ("outputs", t5.get_output_embeddings())):
             rows = torch.stack([layer.weight.detach()[ids].float().mean(0) for ids in tokens])  # [numbers, width]
             self.register_buffer(name, rows, persistent=False)
-        width, self.gain = t5.config.d_model, SIZE_GAIN * self.embeddings.std().item()
+        width = t5.config.d_model
+        self.gain = SIZE_GAIN * self.embeddings.std().item()
         if t5.config.scale_decoder_outputs:
             self.outputs *= width**-0.5
         self.reader = nn.Linear(2, width, bias=False)
@@ -68,7 +69,8 @@ class NumberLayers(nn.Module):
     def embed(self, ids: Tensor, table: nn.Module) -> Tensor:
         """[batch, tokens] to [batch, tokens, width]. A word's embedding comes from T5's `table`."""
         is_number = ids >= ZERO
-        words, values = table(ids.masked_fill(is_number, 0)), (ids - ZERO).clamp(min=0)
+        words = table(ids.masked_fill(is_number, 0))
+        values = (ids - ZERO).clamp(min=0)
         known = self.embeddings[values.clamp(max=len(self.embeddings) - 1)]
         # The second feature spreads out the small numbers, which the first hardly tells apart.
         sizes = torch.stack([values / TYPICAL - 1, 3 * (2 * values / TYPICAL).tanh() - 2], dim=-1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,7 +19,7 @@ from transformers import (
 )
 
 from smart_solver.errors import InputError
-from smart_solver.features.vit import VisionEncoder, vit_shape
+from smart_solver.features.vit import VisionEncoder
 from smart_solver.runtime import hub
 from smart_solver.runtime.machine import Machine
 from smart_solver.solvers.routed.numbers import number_tokens
@@ -38,6 +38,7 @@ class Vision:
     """
 
     vit: VisionEncoder
+    picture_size: int
     query_tokens: nn.Parameter
     qformer: Any
     language_projection: nn.Linear
@@ -53,19 +54,13 @@ class Parts:
     numbers: list[list[int]] | None = None
 
 
-class _Configs(NamedTuple):
-    vit: Any
-    picture_size: int
-    qformer: Any
-
-
 def load_parts(config: RoutedSettings, machine: Machine) -> Parts:
     """The frozen ones are on the machine's device, in its precision."""
     if config.instructblip and config.pictures:
         parts = _load_whole(config.instructblip, config, machine)
     else:
         t5 = _load_t5(config, machine)
-        parts = Parts(t5, _assemble(config, t5, machine) if config.pictures else None)
+        parts = Parts(t5, _assemble(config.parts, t5, machine) if config.pictures else None)
     share_attention_mask(parts.t5)
     if config.head == "number":
         parts.numbers = number_tokens(tokenizers(config)[0], config.largest_number)
@@ -78,27 +73,12 @@ def tokenizers(config: RoutedSettings) -> tuple[Any, Any]:
     if config.instructblip:
         processor = hub.load(InstructBlipProcessor, config.instructblip)
         return processor.tokenizer, processor.qformer_tokenizer
-    return (tokenizer := hub.load(AutoTokenizer, config.parts.t5)), tokenizer
-
-
-def vit_sizes(config: RoutedSettings) -> tuple[int, tuple[int, int]]:
-    """The ViT's picture size, and the shape of one picture's tokens."""
-    configs = _configs(config)
-    return configs.picture_size, vit_shape(configs.vit, configs.picture_size)
+    tokenizer = hub.load(AutoTokenizer, config.parts.t5)
+    return tokenizer, tokenizer
 
 
 def _t5_config(config: RoutedSettings) -> Any:
     return _whole_config(config.instructblip).text_config if config.instructblip else t5_config(config.parts.t5)
-
-
-def _configs(config: RoutedSettings) -> _Configs:
-    if config.instructblip:
-        whole = _whole_config(config.instructblip)
-        return _Configs(whole.vision_config, whole.vision_config.image_size, whole.qformer_config)
-    parts = config.parts
-    if not hasattr(vit := hub.load(AutoConfig, parts.vit), "patch_size"):
-        raise InputError(f"solver.parts.vit={parts.vit}: expected a plain vision transformer, such as DINOv2")
-    return _Configs(vit, parts.picture_size, _fresh_qformer(parts, _t5_config(config).vocab_size, vit.hidden_size))
 
 
 def _whole_config(name: str) -> Any:
@@ -119,7 +99,9 @@ def _load_whole(name: str, config: RoutedSettings, machine: Machine) -> Parts:
     options = _loading(config, machine, ["vision_model", "qformer", "language_projection", *T5_SPARED])
     whole = hub.load_weights(InstructBlipForConditionalGeneration, name, config=_whole_config(name), **options)
     vit = VisionEncoder(whole.vision_model.to(machine.dtype), hub.load(AutoImageProcessor, name))
-    return Parts(whole.language_model, Vision(vit, whole.query_tokens, whole.qformer, whole.language_projection, 1.0))
+    size = whole.config.vision_config.image_size
+    vision = Vision(vit, size, whole.query_tokens, whole.qformer, whole.language_projection, gain=1.0)
+    return Parts(whole.language_model, vision)
 
 
 def _load_t5(config: RoutedSettings, machine: Machine) -> Any:
@@ -131,27 +113,26 @@ def _load_t5(config: RoutedSettings, machine: Machine) -> Any:
     return hub.load_weights(T5ForConditionalGeneration, name, config=_t5_config(config), **options)
 
 
-def _assemble(config: RoutedSettings, t5: Any, machine: Machine) -> Vision:
-    parts, qformer = config.parts, _configs(config).qformer
+def _assemble(parts: PartsSettings, t5: Any, machine: Machine) -> Vision:
+    """A pretrained ViT, with a fresh Q-Former between it and T5."""
+    if not hasattr(hub.load(AutoConfig, parts.vit), "patch_size"):
+        raise InputError(f"solver.parts.vit={parts.vit}: expected a plain vision transformer, such as DINOv2")
     vit = hub.load_weights(AutoModel, parts.vit, dtype=machine.dtype).to(machine.device)
-    qformer.vocab_size = len(hub.load(AutoTokenizer, parts.t5))
-    return Vision(
-        vit=VisionEncoder(vit, hub.load(AutoImageProcessor, parts.vit)),
-        query_tokens=nn.Parameter(0.02 * torch.randn(1, parts.queries, parts.qformer_width)),
-        qformer=InstructBlipQFormerModel(qformer),
-        language_projection=nn.Linear(parts.qformer_width, t5.config.d_model),
-        gain=t5.get_input_embeddings().weight.detach().float().std().item(),
-    )
-
-
-def _fresh_qformer(parts: PartsSettings, vocabulary: int, vit_width: int) -> InstructBlipQFormerConfig:
-    return InstructBlipQFormerConfig(
-        vocab_size=vocabulary,
+    qformer = InstructBlipQFormerConfig(
+        vocab_size=len(hub.load(AutoTokenizer, parts.t5)),
         hidden_size=parts.qformer_width,
         intermediate_size=4 * parts.qformer_width,
         num_hidden_layers=parts.qformer_layers,
         num_attention_heads=parts.qformer_heads,
         cross_attention_frequency=1,
         initializer_range=parts.qformer_width**-0.5,  # At BERT's 0.02 the picture barely moves the output.
-        encoder_hidden_size=vit_width,
+        encoder_hidden_size=vit.config.hidden_size,
+    )
+    return Vision(
+        vit=VisionEncoder(vit, hub.load(AutoImageProcessor, parts.vit)),
+        picture_size=parts.picture_size,
+        query_tokens=nn.Parameter(0.02 * torch.randn(1, parts.queries, parts.qformer_width)),
+        qformer=InstructBlipQFormerModel(qformer),
+        language_projection=nn.Linear(parts.qformer_width, t5.config.d_model),
+        gain=t5.get_input_embeddings().weight.detach().float().std().item(),
     )

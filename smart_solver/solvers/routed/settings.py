@@ -163,8 +163,8 @@ class RoutedSettings(T5Settings):
 
     def check_training(self, train: Sequence[Puzzle], val: Sequence[Puzzle]) -> None:
         replace(self, routing="key").check_puzzles([*train, *val])  # Training needs no skills.
-        for puzzle in (*train, *val) if self.head == "number" else ():
-            if self.whole_number(puzzle.answer_text or "") is None:
+        for puzzle in (*train, *val):
+            if self.head == "number" and self.whole_number(puzzle.answer_text or "") is None:
                 raise InputError(
                     f"solver.head=number writes whole numbers from 0 to solver.largest_number={self.largest_number}, "
                     f"and the answer of puzzle {puzzle.id} is {puzzle.answer_text!r:.40}"
@@ -177,10 +177,15 @@ class RoutedSettings(T5Settings):
                 raise InputError(f"solver.checkpoint=best: there is no validation puzzle for the {model} model")
 
     def check_puzzles(self, puzzles: Sequence[Puzzle]) -> None:
-        if self.head == "mlp" and (wide := next((p for p in puzzles if len(p.options) > HEAD_OPTIONS), None)):
-            raise InputError(f"solver.head=mlp takes at most {HEAD_OPTIONS} options, and puzzle {wide.id} has more")
-        if self.routing == "true-skill" and (unknown := next((p for p in puzzles if not p.skill), None)):
-            raise InputError(f"solver.routing=true-skill needs every puzzle's skill, and puzzle {unknown.id} has none")
+        for puzzle in puzzles:
+            if self.head == "mlp" and len(puzzle.options) > HEAD_OPTIONS:
+                raise InputError(
+                    f"solver.head=mlp takes at most {HEAD_OPTIONS} options, and puzzle {puzzle.id} has more"
+                )
+            if self.routing == "true-skill" and not puzzle.skill:
+                raise InputError(
+                    f"solver.routing=true-skill needs every puzzle's skill, and puzzle {puzzle.id} has none"
+                )
 
     def ablation_rows(self, has_extra: bool) -> dict[str, tuple[str, ...]]:
         return {name: row for name, row in PAPER_ROWS.items() if has_extra or name != EXTRA_ROW}

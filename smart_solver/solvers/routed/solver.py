@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from smart_solver.features.vit import VitCache
+from smart_solver.features.vit import VitTokens
 from smart_solver.puzzle import Detail, Prediction, Puzzle
 from smart_solver.runs import load_tensors
 from smart_solver.runtime.files import write_atomically
@@ -71,26 +71,24 @@ class RoutedSolver(T5Solver[RoutedSettings]):
             loaded = parts.load_parts(self.config, self.machine)
             sam_width = self.features.sam.width if self.features.sam else None
             model = FusedInstructBlip(loaded, self.config, sam_width).to(self.machine.device)
-            vit = self.vit_tokens(loaded.vision.vit) if loaded.vision else None
+            vit = None
+            if loaded.vision:
+                source = self.config.instructblip or self.config.parts.vit
+                size = loaded.vision.picture_size
+                vit = VitTokens(loaded.vision.vit, source, size, self.config.batch_size, self.settings, self.machine)
         kind = {"text": Expert, "mlp": Classifier, "number": NumberExpert}[self.config.head]
         shared = (model, self.prompter, vit, self.settings, self.machine, self.features)
         return {name: kind(name, *shared) for name in self.config.weights()}
 
     def use(self, experts: dict[str, Expert]) -> None:
         """Answers with these from now on."""
-        self.experts, self.vit = experts, next(iter(experts.values())).vit
+        self.experts = experts
+        self.vit = next(iter(experts.values())).vit
 
     @cached_property
     def prompter(self) -> Prompter:
         kind = NumberPrompter if self.config.head == "number" else Prompter
         return kind(*parts.tokenizers(self.config), self.config.prompt_tokens)
-
-    @cached_property
-    def vit_cache(self) -> VitCache | None:
-        if not self.config.pictures:
-            return None
-        model = self.config.instructblip or self.config.parts.vit
-        return VitCache(model, *parts.vit_sizes(self.config), self.settings, self.machine)
 
     @cached_property
     def zero_shot_router(self) -> ZeroShotRouter:
@@ -99,24 +97,28 @@ class RoutedSolver(T5Solver[RoutedSettings]):
     @cached_property
     def learned_router(self) -> LearnedRouter | None:
         """None if there were no skills to learn from."""
-        return LearnedRouter(weights) if (weights := load_tensors(self.run.folder / ROUTER)) else None
+        weights = load_tensors(self.run.folder / ROUTER)
+        return LearnedRouter(weights) if weights else None
 
     @torch.no_grad()
     def _fit_router(self, key: Expert, train: Sequence[Puzzle], val: Sequence[Puzzle]) -> None:
         """Saves the learned router, with how many validation puzzles it and the zero-shot one route rightly."""
-        weights, figures = dict[str, Tensor](), None
-        if sample := training_sample(train, self.settings.seed):
-            router = LearnedRouter.fit(question_states(key, sample, self.batches), [p.skill for p in sample if p.skill])
-            weights, held = dict(router.weights), [puzzle for puzzle in val if puzzle.skill]
-            if held := held[:: 1 + len(held) // ROUTERS_COMPARED_ON]:
-                zero_shot = ZeroShotRouter(key, self.config.calibrate_router, self.batches)
-                routes = {
-                    "learned": router.route(question_states(key, held, self.batches)),
-                    "zero-shot": zero_shot.route(held, key.load_pictures(held)),
-                }
-                figures = {name: str(_routed_right(held, own)) for name, own in routes.items()}
-                figures["puzzles"] = str(len(held))
-        write_atomically(self.run.folder / ROUTER, save(weights, figures))
+        sample = training_sample(train, self.settings.seed)
+        if not sample:
+            write_atomically(self.run.folder / ROUTER, save({}))
+            return
+        router = LearnedRouter.fit(question_states(key, sample, self.batches), [p.skill for p in sample if p.skill])
+        held_out = [puzzle for puzzle in val if puzzle.skill]
+        held_out = held_out[:: 1 + len(held_out) // ROUTERS_COMPARED_ON]
+        figures = None
+        if held_out:
+            zero_shot = ZeroShotRouter(key, self.config.calibrate_router, self.batches)
+            figures = {
+                "learned": _routed_right(held_out, router.route(question_states(key, held_out, self.batches))),
+                "zero-shot": _routed_right(held_out, zero_shot.route(held_out, key.load_pictures(held_out))),
+                "puzzles": str(len(held_out)),
+            }
+        write_atomically(self.run.folder / ROUTER, save(dict(router.weights), figures))
 
     def _route(self, puzzles: Sequence[Puzzle], pictures: Sequence[Tensor]) -> list[dict[str, Any]]:
         if not puzzles[0].options:  # They are withheld, and only the value model can do without.
@@ -130,8 +132,10 @@ class RoutedSolver(T5Solver[RoutedSettings]):
         return self.zero_shot_router.route(puzzles, pictures)
 
 
-def _routed_right(puzzles: Sequence[Puzzle], routes: Sequence[dict[str, Any]]) -> int:
-    return sum(route["route"] == (p.skill and p.skill.expert) for p, route in zip(puzzles, routes, strict=True))
+def _routed_right(puzzles: Sequence[Puzzle], routes: Sequence[dict[str, Any]]) -> str:
+    """Their number, as text for the router's metadata."""
+    right = [puzzle.skill and puzzle.skill.expert for puzzle in puzzles]
+    return str(sum(route["route"] == expert for route, expert in zip(routes, right, strict=True)))
 
 
 def _blend(key: Prediction, value: Prediction) -> Prediction:

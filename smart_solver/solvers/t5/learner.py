@@ -90,7 +90,10 @@ class T5Learner(Learner[Example, Batch]):
 
     def load_pictures(self, puzzles: Sequence[Puzzle]) -> list[Tensor]:
         """Empty if there is no ViT."""
-        return [self.vit.load(self.features.key(puzzle), puzzle.picture) for puzzle in puzzles] if self.vit else []
+        if not self.vit:
+            return []
+        size = self.vit.picture_size
+        return [self.vit.load(self.features.key(puzzle), self.features.picture(puzzle, size)) for puzzle in puzzles]
 
     def logits(self, encoded: Encoded, answers: Packed) -> Tensor:
         """[batch, answer tokens, vocabulary]"""
@@ -137,7 +140,7 @@ class T5Learner(Learner[Example, Batch]):
 
     def prepare(self, puzzles: Sequence[Puzzle]) -> None:
         if self.vit:
-            self.vit.keep_together(self.features.distinct(puzzles))
+            self.vit.keep_together(self.features.distinct(puzzles, self.vit.picture_size))
         if self.settings.train.gradient_checkpointing:
             recompute_activations(self.t5)
 

@@ -21,7 +21,8 @@ SHORT = 256
 
 
 def t5_config(name: str) -> Any:
-    if (config := hub.load(AutoConfig, name)).model_type != "t5":
+    config = hub.load(AutoConfig, name)
+    if config.model_type != "t5":
         raise InputError(f"{name}: this is a {config.model_type} model, not a T5")
     fuse_activation(config)
     return config
@@ -75,7 +76,8 @@ def _add_bias_to_mask(encoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     mask = kwargs.get("attention_mask")
     if encoder.config._attn_implementation != ATTENTION or mask is None or mask.ndim != 2:
         return
-    length, device = mask.shape[1], mask.device.type
+    length = mask.shape[1]
+    device = mask.device.type
     bias = encoder.block[0].layer[0].SelfAttention.compute_bias(length, length)
     bias = bias.to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else bias.dtype)
     kwargs["attention_mask"] = torch.where(mask[:, None, None].bool(), bias.contiguous(), torch.finfo(bias.dtype).min)

@@ -71,7 +71,8 @@ class Prompter:
         answers: list[list[Ids]],
     ) -> list[Example]:
         """Instruction, caption, and then each of `tails`. To fit `solver.prompt_tokens`, only the caption is cut."""
-        [head], examples = self.encode([instruction]), []
+        [head] = self.encode([instruction])
+        examples = []
         described = self.encode([self.spell(caption) for caption in captions])
         for puzzle, caption, tail, own in zip(puzzles, described, tails, answers, strict=True):
             kept = caption[: max(0, self._limit - len(head) - len(self._caption_label) - len(tail) - 1)]
@@ -84,14 +85,16 @@ class Prompter:
     def ask(self, puzzle: Puzzle, options: Sequence[str]) -> str:
         """The question, with these options after their letters."""
         listed = " ".join(f"({letter}) {option}" for letter, option in zip(LETTERS, options, strict=False))
-        return f"Question: {self.spell(f'{puzzle.context} {puzzle.question}')}" + (listed and f" Options: {listed}")
+        question = self.spell(f"{puzzle.context} {puzzle.question}")
+        return f"Question: {question} Options: {listed}" if listed else f"Question: {question}"
 
     def options(self, puzzle: Puzzle) -> tuple[list[str], list[Ids]]:
         """The options as T5 reads and writes them. Two that differ never come to the same tokens."""
         texts = [self.spell(option) for option in puzzle.options]
         encoded = self.encode(texts) if texts else []
         for index, option in enumerate(puzzle.options):
-            if (first := puzzle.options.index(option)) < index:
+            first = puzzle.options.index(option)
+            if first < index:
                 texts[index], encoded[index] = texts[first], encoded[first]
                 continue
             while encoded[index] in encoded[:index]:

@@ -83,7 +83,8 @@ def log_likelihoods(logits: Tensor, answers: Packed) -> Tensor:
 
 def is_greedy(logits: Tensor, answers: Packed) -> Tensor:
     """[batch, most answers]: whether each of its tokens is the likeliest, so that `generate` would write it."""
-    owned, strays = _owned(answers), logits.argmax(-1) != answers.tokens
+    owned = _owned(answers)
+    strays = logits.argmax(-1) != answers.tokens
     return owned.any(-1) & ~(owned & strays[:, None, :]).any(-1)
 
 

@@ -8,7 +8,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from smart_solver.features.vit import VisionEncoder, VitCache, VitTokens
+from smart_solver.features.vit import VitTokens
 from smart_solver.puzzle import Detail, Puzzle
 from smart_solver.runtime.memory import AdaptiveBatchSize
 from smart_solver.runtime.prefetch import chunks, prefetch_map
@@ -30,11 +30,6 @@ class T5Solver[Config: T5Settings](Solver[Config]):
     def prompter(self) -> Prompter:
         """It loads only tokenizers."""
 
-    @property
-    @abstractmethod
-    def vit_cache(self) -> VitCache | None:
-        """It loads only a configuration."""
-
     @abstractmethod
     def predict_window(self, puzzles: Sequence[Puzzle], pictures: Sequence[Tensor], detail: Detail) -> Answers:
         """`pictures` holds each puzzle's ViT tokens [tokens, width], or is empty if there is no ViT."""
@@ -44,10 +39,6 @@ class T5Solver[Config: T5Settings](Solver[Config]):
         return AdaptiveBatchSize(
             self.config.batch_size, "lower solver.prompt_tokens, or choose a smaller or quantised model"
         )
-
-    def vit_tokens(self, encoder: VisionEncoder) -> VitTokens:
-        assert self.vit_cache
-        return VitTokens(encoder, self.vit_cache, self.settings.data.crop, self.config.batch_size, self.machine)
 
     def check(self, puzzles: Sequence[Puzzle]) -> None:
         self.prompter.check(puzzles)
@@ -61,12 +52,15 @@ class T5Solver[Config: T5Settings](Solver[Config]):
                     yield number * size + position, prediction
 
     def _windows(self, puzzles: Sequence[Puzzle], size: int) -> Iterator[tuple[Sequence[Puzzle], Sequence[Tensor]]]:
-        if not (tokens := self.vit):
+        vit, features = self.vit, self.features
+        if not vit:
             yield from ((window, []) for window in chunks(puzzles, size))
             return
-        tokens.keep(self.features.distinct(puzzles))
+        vit.keep(features.distinct(puzzles, vit.picture_size))
         loaded = prefetch_map(
-            lambda puzzle: tokens.load(self.features.key(puzzle), puzzle.picture), puzzles, depth=size
+            lambda puzzle: vit.load(features.key(puzzle), features.picture(puzzle, vit.picture_size)),
+            puzzles,
+            depth=size,
         )
         for window in chunks(puzzles, size):
-            yield window, tokens.finish(list(islice(loaded, len(window))))
+            yield window, vit.finish(list(islice(loaded, len(window))))

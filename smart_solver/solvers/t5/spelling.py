@@ -50,7 +50,8 @@ class Speller(dict[int, str]):
             return " "
         if unicodedata.category(character) == "Cs":  # Half an emoji, which JSON can hold and no tokenizer takes.
             return " unknown character "
-        if (plain := unicodedata.normalize("NFKC", character)) != character:
+        plain = unicodedata.normalize("NFKC", character)
+        if plain != character:
             return (" " if "⁄" in plain else "") + plain.translate(self)  # 1½ is not 11/2.
         if self._tokenizer.unk_token_id not in self._tokenizer.encode(character, add_special_tokens=False):
             return character

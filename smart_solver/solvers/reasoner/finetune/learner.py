@@ -27,13 +27,15 @@ from smart_solver.runtime.machine import Machine
 from smart_solver.solvers.base import merge_repeats
 from smart_solver.solvers.reasoner.finetune.lessons import Lesson, lesson, shuffled
 from smart_solver.solvers.reasoner.finetune.settings import WEIGHTS, FinetuneSettings
-from smart_solver.solvers.reasoner.finetune.vision import Loaded, PictureTokens, fit_tile, usual_tokens
+from smart_solver.solvers.reasoner.finetune.vision import PictureTokens, fit_tile
 from smart_solver.training.learner import Learner
 
 LORA_DROPOUT = 0.05
 DOUBT = 0.1
 """After its own rationale a model is sure of its letter, right or wrong, and surer as it trains. So that this does not
 raise the validation loss while the answers improve, this much of the probability is spread evenly."""
+TOKEN_PIXELS = 32
+"""The side of the square that becomes one token: near enough for most models."""
 PER_TOKEN = ("input_ids", "token_type_ids", "mm_token_type_ids")
 
 
@@ -55,7 +57,7 @@ class Batch:
     examples: Sequence[Example]
     inputs: dict[str, Tensor]
     targets: Tensor
-    pictures: Sequence[Loaded]
+    pictures: Sequence[Tensor]
 
 
 class ChatLearner(Learner[Example, Batch]):
@@ -72,13 +74,16 @@ class ChatLearner(Learner[Example, Batch]):
         held_out: Collection[Puzzle] = (),
     ) -> None:
         self._config, self._seed, self._machine, self._features = config, settings.seed, machine, features
-        self._held_out, self._options = set(held_out), replace(Options.of(config), top_k=None)
-        self.chat = chat = LocalChat(config.model, machine, config.batch_size, config.quantize)
+        self._held_out = set(held_out)
+        self._options = replace(Options.of(config), top_k=None)
+        chat = LocalChat(config.model, machine, config.batch_size, config.quantize)
+        self.chat = chat
         fit_tile(chat.processor, chat.model.config, config.picture_size)
         self._pictures = PictureTokens.of(chat, config, settings, machine)
         chat.cached_inputs = self._pictures.inputs if self._pictures else None
         # A tokenizer cannot change its padding while another thread uses it, so each use has one, set here.
-        self._processor, self._counter = copy.deepcopy(chat.processor), copy.deepcopy(chat.processor.tokenizer)
+        self._processor = copy.deepcopy(chat.processor)
+        self._counter = copy.deepcopy(chat.processor.tokenizer)
         self._tokens("")
         encode(self._processor, ["."], [])
         [after_reply] = chat.script([Turn("", 0)] * 2, self._options)[1]
@@ -114,7 +119,8 @@ class ChatLearner(Learner[Example, Batch]):
                 puzzle = shuffled(puzzle, rng)
         asked = lesson(puzzle, caption, reasons, self._config, self._features)
         opening, reply = self.chat.up_to_answer(asked.messages, self._options, asked.rationale)
-        tokens = self._tokens(text := f"{opening}{reply} {self.chat.as_text(asked.answer)}")
+        text = f"{opening}{reply} {self.chat.as_text(asked.answer)}"
+        tokens = self._tokens(text)
         shared = 0  # The opening's last token may merge with the reply's first.
         for own, of_opening in zip(tokens, self._tokens(opening), strict=False):
             if own != of_opening:
@@ -126,24 +132,30 @@ class ChatLearner(Learner[Example, Batch]):
         return list(self._counter.encode(text, add_special_tokens=False))
 
     def lengths(self, example: Example) -> tuple[int, ...]:
-        picture = usual_tokens(self._config.picture_size) if example.lesson.messages[-1].picture else 0
-        return example.tokens + picture, example.reply
+        if not example.lesson.messages[-1].picture:
+            return example.tokens, example.reply
+        return example.tokens + max(1, self._config.picture_size // TOKEN_PIXELS) ** 2, example.reply
 
     def load(self, examples: Sequence[Example]) -> Batch:
         """Padded on the right, where a causal model needs no mask."""
-        rows, targets, pictures = [], [], list[Loaded]()
+        rows, targets, pictures = [], [], []
         for example in examples:
             asked = example.lesson.messages[-1]
+            images = []
             if asked.picture and self._pictures:
                 pictures.append(self._pictures.load(asked))
-            images = [self._pictures.blank if self._pictures else asked.picture()] if asked.picture else []
-            rows.append(row := encode(self._processor, [example.text], [images]))
-            targets.append(following := functional.pad(row["input_ids"][0, 1:], (0, 1), value=self._stop))
+                images.append(self._pictures.blank)
+            elif asked.picture:
+                images.append(asked.picture())
+            row = encode(self._processor, [example.text], [images])
+            following = functional.pad(row["input_ids"][0, 1:], (0, 1), value=self._stop)
             following[: -example.reply - 1] = -1
+            rows.append(row)
+            targets.append(following)
         inputs = {}
         for name in {name for row in rows for name in row} - {"attention_mask"}:
             if name in PER_TOKEN:
-                each = [row.get(name, 0 * row["input_ids"])[0] for row in rows]
+                each = [row.get(name, torch.zeros_like(row["input_ids"]))[0] for row in rows]
                 inputs[name] = pad_sequence(each, True, self._stop if name == "input_ids" else 0)
             elif not (self._pictures and name.startswith("pixel_")):
                 inputs[name] = torch.cat([row[name] for row in rows if name in row])
@@ -151,9 +163,11 @@ class ChatLearner(Learner[Example, Batch]):
 
     def losses(self, batch: Batch) -> Tensor:
         """[batch]: the mean over each reply's tokens, so that a long rationale weighs no more than a letter."""
-        model, targets = self.chat.model, batch.targets.to(self._machine.device)
+        model = self.chat.model
+        targets = batch.targets.to(self._machine.device)
         inputs = dict(BatchFeature(batch.inputs).to(model.device, model.dtype))
-        inputs = self._pictures.attach(inputs, batch.pictures) if self._pictures else inputs
+        if self._pictures:
+            inputs = self._pictures.attach(inputs, batch.pictures)
         in_reply = targets >= 0
         with self._machine.autocast():
             logits = model(**inputs, use_cache=False, logits_to_keep=in_reply).logits  # [reply tokens, vocabulary]
@@ -165,13 +179,15 @@ class ChatLearner(Learner[Example, Batch]):
 
         Where the options are withheld it writes its answer, and the loss is training's.
         """
-        puzzles, limit = [each.puzzle for each in batch.examples], self._config.max_tokens
+        puzzles = [each.puzzle for each in batch.examples]
         is_open = not puzzles[0].options
-        like = Request((), limit if self._config.mode == "reason" or is_open else 0, options=self._options)
+        limit = self._config.max_tokens if self._config.mode == "reason" or is_open else 0
         requests = [
-            replace(like, messages=e.lesson.messages, labels=tuple(labels_of(e.puzzle))) for e in batch.examples
+            Request(each.lesson.messages, limit, labels=tuple(labels_of(each.puzzle)), options=self._options)
+            for each in batch.examples
         ]
-        losses, right = torch.zeros(len(puzzles)), torch.zeros(len(puzzles), dtype=torch.bool)
+        losses = torch.zeros(len(puzzles))
+        right = torch.zeros(len(puzzles), dtype=torch.bool)
         for at, reply in self.chat.ask(requests):
             if is_open:
                 right[at] = same_value(read_open_answer(reply.text)[0] or "", puzzles[at].answer_text or "")
@@ -192,7 +208,8 @@ def with_lora(model: Any, config: FinetuneSettings, dropout: float) -> Any:
     from peft import LoraConfig, get_peft_model
 
     decoder = model.get_decoder()
-    if not isinstance(blocks := getattr(decoder, "layers", None), nn.ModuleList):
+    blocks = getattr(decoder, "layers", None)
+    if not isinstance(blocks, nn.ModuleList):
         raise InputError(f"{config.model}: its language model has no list of `layers` to put LoRA on")
     path = next(name for name, module in model.named_modules() if module is blocks)
     numbers = range(len(blocks))[-(config.lora_layers or 0) :]
