@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
-from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+
+from smart_solver.runtime.attention import force_attention, replace_sdpa
 
 GROUPED = "grouped_queries"
 PACKED = "flash_of_torch"
@@ -17,17 +17,12 @@ PACKED = "flash_of_torch"
 
 def use_grouped_queries(model: Any) -> None:
     """For a compiled step, in which `sdpa` would repeat the KV cache for every head."""
-    decoder = model.get_decoder()
-    if decoder.config._attn_implementation == "sdpa" and decoder.is_backend_compatible():
-        AttentionInterface.register(GROUPED, _attend_grouped)
-        AttentionMaskInterface.register(GROUPED, sdpa_mask)
-        decoder.set_attn_implementation(GROUPED)
+    replace_sdpa(model.get_decoder(), GROUPED, _attend_grouped)
 
 
 def use_packed_windows(tower: Any) -> None:
     """Under `sdpa`, Qwen's tower calls attention once for each window: 450 times a picture."""
-    AttentionInterface.register(PACKED, _attend_packed)
-    tower.config._attn_implementation = PACKED  # The public setter would look for the flash-attn package.
+    force_attention(tower, PACKED, _attend_packed)
 
 
 def packing_tower(model: Any) -> Any:

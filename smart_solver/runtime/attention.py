@@ -1,9 +1,13 @@
-"""Attention in bf16 on a CPU with AVX-512 but no AMX, where batched products beat torch's fused kernel."""
+"""Giving a model of transformers' another attention, and one for bf16 on a CPU with AVX-512 but no AMX."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 NAME = "batched_products"
 SCORES_AT_ONCE = 2**21
@@ -11,21 +15,35 @@ SCORES_AT_ONCE = 2**21
 MANY_QUERIES, KEY_STRIDE = 64, 8
 
 
+def attention_of(network: Any) -> str:
+    """Its name, for which transformers has no public getter."""
+    return str(network.config._attn_implementation)
+
+
+def replace_sdpa(network: Any, name: str, attend: Callable[..., Any]) -> None:
+    """Leaves a network alone if it has another attention, or cannot take one from outside."""
+    if attention_of(network) == "sdpa" and network.is_backend_compatible():
+        AttentionInterface.register(name, attend)
+        AttentionMaskInterface.register(name, sdpa_mask)
+        network.set_attn_implementation(name)
+
+
+def force_attention(network: Any, name: str, attend: Callable[..., Any]) -> None:
+    """For a name that holds `flash`, for which the public setter would look for the flash-attn package."""
+    AttentionInterface.register(name, attend)
+    network.config._attn_implementation = name
+
+
 def products_are_faster() -> bool:
+    """Than torch's fused kernel."""
     capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16") and not capabilities.get("amx_bf16"))
 
 
 def use_batched_products(network: Any) -> None:
-    """Gives a model of transformers' on the CPU this attention, if that is the faster here and in its precision."""
-    from transformers import AttentionInterface, AttentionMaskInterface
-    from transformers.masking_utils import sdpa_mask
-
-    is_fused = network.config._attn_implementation == "sdpa" and network.is_backend_compatible()
-    if is_fused and network.dtype == torch.bfloat16 and products_are_faster():
-        AttentionInterface.register(NAME, attend)
-        AttentionMaskInterface.register(NAME, sdpa_mask)
-        network.set_attn_implementation(NAME)
+    """Gives a network on the CPU `attend`, if that is the faster here and in its precision."""
+    if network.dtype == torch.bfloat16 and products_are_faster():
+        replace_sdpa(network, NAME, attend)
 
 
 def attend(
@@ -35,8 +53,6 @@ def attend(
 
     `key` and `value` are [batch, groups, keys, width], and the result is [batch, queries, heads, width].
     """
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
     is_plain = (
         query.is_cpu
         and not options.get("dropout")

@@ -14,6 +14,7 @@ from transformers.masking_utils import sdpa_mask
 
 from smart_solver.errors import InputError
 from smart_solver.runtime import hub
+from smart_solver.runtime.attention import attention_of
 
 ATTENTION = "t5_shared_mask"
 SHORT = 256
@@ -74,7 +75,7 @@ def _run_block(plain: Callable[..., Any], compiled: Callable[..., Any], *args: A
 def _add_bias_to_mask(encoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Makes the encoder's `attention_mask` [batch, tokens] into [batch, heads, tokens, tokens], with the bias in it."""
     mask = kwargs.get("attention_mask")
-    if encoder.config._attn_implementation != ATTENTION or mask is None or mask.ndim != 2:
+    if attention_of(encoder) != ATTENTION or mask is None or mask.ndim != 2:
         return
     length = mask.shape[1]
     device = mask.device.type
