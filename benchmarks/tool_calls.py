@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from smart_solver.chat.conversation import Options
 from smart_solver.chat.replies import ReplyCache
 from smart_solver.chat.tool.session import Sandboxes, Session
 from smart_solver.chat.tool.settings import PythonSettings
+from smart_solver.config import CacheSettings, ChatSettings, Settings
 from smart_solver.data.sources import read_puzzles
-from smart_solver.runtime.cache import Store, digest
+from smart_solver.runtime.cache import digest
 
 CALLS = {
     "A sample's first call, which starts the sandbox and hands it the picture": "pass",
@@ -41,7 +41,7 @@ def main(data: str, count: str = "100") -> None:
     every = [puzzle.picture for puzzle in read_puzzles(data) if puzzle.picture]
     pictures = [every[at * len(every) // int(count)] for at in range(int(count))]
     with tempfile.TemporaryDirectory() as folder:
-        cache = ReplyCache(Store(folder, "replies", {}), Options())
+        cache = ReplyCache(ChatSettings(model=folder), Settings(cache=CacheSettings(folder)), "fp32")
         with cache.writing():
             seconds = np.array(asyncio.run(timings(pictures, cache)))
     print("| Seconds | Median | Mean | 95th percentile | Longest |\n| --- | --- | --- | --- | --- |")

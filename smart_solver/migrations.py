@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from smart_solver.config import Settings
 from smart_solver.errors import StageError
@@ -17,6 +17,9 @@ from smart_solver.presets import flatten
 from smart_solver.puzzle import Prediction, Puzzle
 from smart_solver.runtime.cache import store_folder
 from smart_solver.runtime.files import read_text, write_atomically
+
+if TYPE_CHECKING:
+    from smart_solver.chat.conversation import Reply, Request
 
 log = logging.getLogger(__name__)
 
@@ -102,6 +105,12 @@ def reply_fields(stored: dict[str, Any]) -> dict[str, Any]:
 def lost_its_probabilities(stored: Mapping[str, Any]) -> bool:
     """Earlier releases dropped vLLM's where a reply ended in its letter, as the stop token then followed that."""
     return stored.get("shares") == [] and not stored["cut"] and bool(re.search(r"\b[A-Z]\W*$", stored["text"]))
+
+
+def earlier_follow_up(first: "Request", reply: "Reply", follow_up: "Request") -> "Request":
+    """Version 0.1 asked again with the whole of a reply that gave no answer, and with the first request's limits."""
+    *before, recalled, question = follow_up.messages
+    return replace(first, messages=(*before, replace(recalled, text=reply.text or reply.thoughts or "..."), question))
 
 
 def ungrouped(puzzles: list[Puzzle]) -> list[Puzzle]:

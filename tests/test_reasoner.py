@@ -80,7 +80,7 @@ def test_votes_rotate_the_options_and_stop_once_the_leader_is_safe(ask, mock, pu
 @given(st.lists(st.sampled_from([0, 1, 2, None]), min_size=1, max_size=9))
 def test_samples_asked_at_once_are_those_that_one_by_one_would_be(puzzles, votes):
     def taken(at_once):
-        ballot = Ballot(puzzles[0], len(votes))
+        ballot = Ballot(puzzles[0], len(votes), {})
         while needed := ballot.needed:
             for vote in votes[len(ballot.samples) :][: needed if at_once else 1]:
                 ballot.add(Sample((Reply("", False),), [] if vote is None else [n == vote for n in range(5)]))

@@ -26,7 +26,8 @@ class RequestError(Exception):
 
     def __init__(self, cause: str, status: int | None = None, wait: float | None = None) -> None:
         super().__init__(cause)
-        self.status, self.wait = status, wait
+        self.status = status
+        self.wait = wait
 
     @property
     def is_passing(self) -> bool:
@@ -74,43 +75,46 @@ class _Completion(msgspec.Struct):
 
 
 def request_body(
-    model: str, request: Request, pictures: Mapping[LazyPicture, str], engine: str | None
+    model: str, request: Request, pictures: Mapping[LazyPicture, str], refused: set[str], engine: str | None
 ) -> dict[str, Any]:
-    """Without the fields that are unset. `pictures` holds each picture's data URL."""
-    options, is_sampled = request.options, request.temperature != 0
-    wants_logprobs = bool(request.labels and options.logprobs)
-    sampling: dict[str, Any] = {"top_k": options.top_k or None, "repetition_penalty": options.repetition_penalty}
-    if engine == "transformers":  # It refuses these two as fields, and samples only where a generation config says so.
-        own = _without_nulls(sampling | {"do_sample": True if request.temperature else None})
-        sampling = {"generation_config": json.dumps(own) if own else None}
-    body = {
+    """Without the fields that are unset, or that the server has `refused`. `pictures` holds each one's data URL."""
+    options = request.options
+    body: dict[str, Any] = {
         "model": model,
-        "messages": [_written(said, pictures) for said in request.messages],
+        "messages": _messages(request, pictures, refused),
         "tools": options.functions,
         "tool_choice": options.tool_choice,
-        "max_tokens": None if options.extra.get("max_completion_tokens") else request.max_tokens,
         "temperature": request.temperature,
-        "top_p": request.top_p if is_sampled else None,
-        "seed": request.seed if is_sampled else None,
         "presence_penalty": options.presence_penalty,
         "frequency_penalty": options.frequency_penalty,
         "thinking_token_budget": options.thinking_budget,
-        "logprobs": wants_logprobs or None,
-        "top_logprobs": min(MOST_LOGPROBS, len(request.labels) + 3) if wants_logprobs else None,
     }
-    template = {"chat_template_kwargs": options.template_arguments or None}
-    removed = {name: None for name, value in options.extra.items() if value is None}
-    return _without_nulls(body | sampling | dict(options.extra) | template | removed)
+    if not options.extra.get("max_completion_tokens"):
+        body["max_completion_tokens" if "max_tokens" in refused else "max_tokens"] = request.max_tokens
+    if request.temperature != 0:
+        body.update(top_p=request.top_p, seed=request.seed)
+    if request.labels and options.logprobs and "logprobs" not in refused:
+        body.update(logprobs=True, top_logprobs=min(MOST_LOGPROBS, len(request.labels) + 3))
+    sampling: dict[str, Any] = {"top_k": options.top_k, "repetition_penalty": options.repetition_penalty}
+    if engine == "transformers":  # It refuses these two as fields, and samples only where a generation config says so.
+        sampling["do_sample"] = bool(request.temperature)
+    sampling = {name: value for name, value in sampling.items() if value}
+    if sampling and engine == "transformers":
+        sampling = {"generation_config": json.dumps(sampling)}
+    body |= {**sampling, **options.extra}
+    if options.extra.get("chat_template_kwargs", {}) is not None:  # A null there keeps the field from being sent.
+        body["chat_template_kwargs"] = options.template_arguments or None
+    return {name: value for name, value in body.items() if value is not None and name not in refused}
 
 
 def refused_field(error: RequestError, body: Mapping[str, Any], request: Request) -> str | None:
     """A field that the error names, and that a request can do without, or can call by another name."""
     if error.status not in (400, 422) or TOO_LONG.search(str(error)):
         return None
-    turns = list(pairwise(body["messages"]))
-    if any(said["role"] == "tool" and isinstance(said["content"], list) for _, said in turns):
+    messages = body["messages"]
+    if any(said["role"] == "tool" and isinstance(said["content"], list) for said in messages):
         return TOOL_PICTURES
-    if re.search(r"\b(?:role|order)", str(error)) and ("tool", "user") in ((a["role"], b["role"]) for a, b in turns):
+    if re.search(r"\b(?:role|order)", str(error)) and ("tool", "user") in pairwise(said["role"] for said in messages):
         return USER_AFTER_TOOL
     spare = ["max_tokens", "seed", "logprobs", "tool_choice"]
     if body.get("chat_template_kwargs") == {"enable_thinking": False}:
@@ -118,30 +122,6 @@ def refused_field(error: RequestError, body: Mapping[str, Any], request: Request
     return next(
         (name for name in spare if name in body and name not in request.options.extra and name in str(error)), None
     )
-
-
-def without_fields(body: Mapping[str, Any], refused: set[str]) -> dict[str, Any]:
-    """The body for a service that has refused these fields."""
-    gone = refused | ({"top_logprobs"} if "logprobs" in refused else set())
-    renamed = {"max_completion_tokens": body["max_tokens"]} if "max_tokens" in refused & set(body) else {}
-    messages = {"messages": _after_tools(body["messages"], refused)}
-    return {name: value for name, value in body.items() if name not in gone} | renamed | messages
-
-
-def _after_tools(messages: Sequence[dict[str, Any]], refused: set[str]) -> list[dict[str, Any]]:
-    """A call's pictures go into the tool's message where that is allowed: a user's would end the model's thoughts."""
-    found: list[dict[str, Any]] = []
-    for said in messages:
-        follows_tool = bool(found) and (found[-1]["role"], said["role"]) == ("tool", "user")
-        if follows_tool and TOOL_PICTURES not in refused and said["content"][0]["type"] == "image_url":
-            earlier = found[-1]["content"]
-            parts = earlier if isinstance(earlier, list) else [{"type": "text", "text": earlier}]
-            found[-1] = found[-1] | {"content": [*parts, *said["content"]]}
-            continue
-        if follows_tool and USER_AFTER_TOOL in refused:
-            found.append(message("assistant", "Show me."))
-        found.append(said)
-    return found
 
 
 def read_reply(content: bytes, request: Request) -> Reply:
@@ -165,14 +145,16 @@ def read_reply(content: bytes, request: Request) -> Reply:
         raise RequestError(f"finish_reason is {choice.finish_reason}")
     # vLLM's name for a thinking model's thoughts, and then its older one, which SGLang keeps.
     thoughts = (said.reasoning if isinstance(said.reasoning, str) else "") or said.reasoning_content or ""
-    text, cut = _text_of(said), choice.finish_reason == "length"
+    text = _text_of(said)
+    cut = choice.finish_reason == "length"
     calls = () if cut else tuple(map(_call_of, said.tool_calls or ()))  # Half of a program is not run.
     if request.options.tool_choice == "none" and not (text or cut or calls):
         calls = (Call("", "_", ""),)  # vLLM drops a call that was not allowed, which leaves nothing.
     if not (text or thoughts.strip() or cut or calls):
         raise RequestError("the reply is empty")
     usage = completion.usage or _Usage()
-    prompt, total = usage.prompt_tokens or 0, usage.total_tokens or 0
+    prompt = usage.prompt_tokens or 0
+    total = usage.total_tokens or 0
     if usage.prompt_tokens is None and usage.completion_tokens:
         prompt = max(0, total - usage.completion_tokens)
     return Reply(
@@ -188,17 +170,41 @@ def read_reply(content: bytes, request: Request) -> Reply:
 
 def error_text(error: Any) -> str:
     """The message in an error's body, which each server nests in its own way."""
-    while isinstance(error, dict) and (inner := error.get("error") or error.get("message") or error.get("detail")):
+    while isinstance(error, dict):
+        inner = error.get("error") or error.get("message") or error.get("detail")
+        if not inner:
+            break
         about = error.get("param")
         error = f"{inner} ({about})" if about and isinstance(inner, str) and str(about) not in inner else inner
     return " ".join(str(error).split())
 
 
+def _messages(request: Request, pictures: Mapping[LazyPicture, str], refused: set[str]) -> list[dict[str, Any]]:
+    """A call's pictures go into the tool's message where that is allowed: a user's would end the model's thoughts."""
+    found: list[dict[str, Any]] = []
+    for said in request.messages:
+        written = _written(said, pictures)
+        if said.role == "user" and found and found[-1]["role"] == "tool":
+            if said.picture and TOOL_PICTURES not in refused:
+                tool = found[-1]
+                if isinstance(tool["content"], str):
+                    tool.update(message("tool", tool["content"]))
+                tool["content"] += written["content"]
+                continue
+            if USER_AFTER_TOOL in refused:
+                found.append(message("assistant", "Show me."))
+        found.append(written)
+    return found
+
+
 def _written(said: Message, pictures: Mapping[LazyPicture, str]) -> dict[str, Any]:
+    text = as_text(said.text)
     if said.role == "tool":
-        return {"role": "tool", "tool_call_id": said.call_id, "content": as_text(said.text)}
+        return {"role": "tool", "tool_call_id": said.call_id, "content": text}
+    if said.picture:
+        return message(said.role, text, {"type": "image_url", "image_url": {"url": pictures[said.picture]}})
     if not said.calls:
-        return message(said.role, as_text(said.text), *([_image(pictures[said.picture])] if said.picture else []))
+        return message(said.role, text)
     calls = [
         json.loads(call.extra or "{}")
         | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": as_text(call.arguments)}}
@@ -206,7 +212,7 @@ def _written(said: Message, pictures: Mapping[LazyPicture, str]) -> dict[str, An
     ]
     # vLLM takes this name as well as its newer one.
     thoughts = {"reasoning_content": as_text(said.thoughts)} if said.thoughts else {}
-    return {"role": said.role, "content": as_text(said.text), "tool_calls": calls} | thoughts
+    return {"role": said.role, "content": text, "tool_calls": calls} | thoughts
 
 
 def _call_of(call: dict[str, Any]) -> Call:
@@ -229,23 +235,19 @@ def _text_of(said: _Message) -> str:
 
 def _probabilities(logprobs: _Logprobs | None, labels: Sequence[str], text: str) -> list[float]:
     """Of each label, at the token where the reply chose one."""
-    tokens = (logprobs.content or []) if logprobs and labels else []
-    if tokens and tokens[-1].token.strip() not in text:  # vLLM lists the stop token too.
-        tokens = tokens[:-1]
-    if not tokens or (at := deciding_token([each.token for each in tokens], labels)) is None:
+    if not (labels and logprobs and logprobs.content):
         return []
-    found = {each.token: each.logprob for each in [tokens[at], *(tokens[at].top_logprobs or [])]}
+    tokens = [each.token for each in logprobs.content]
+    if tokens[-1].strip() not in text:  # vLLM lists the stop token too.
+        tokens.pop()
+    at = deciding_token(tokens, labels) if tokens else None
+    if at is None:
+        return []
+    chosen = logprobs.content[at]
+    found = {each.token: each.logprob for each in [chosen, *(chosen.top_logprobs or [])]}
     weights = dict.fromkeys(labels, 0.0)
     for token, logprob in found.items():
         if label_in(token) in weights and logprob is not None:
             weights[label_in(token)] += math.exp(min(logprob, 0))
     total = sum(weights.values())
     return [weight / total for weight in weights.values()] if total > 0 else []
-
-
-def _image(url: str) -> dict[str, Any]:
-    return {"type": "image_url", "image_url": {"url": url}}
-
-
-def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}

@@ -35,10 +35,6 @@ class Call:
     arguments: str
     extra: str = ""
 
-    @property
-    def identity(self) -> list[str]:
-        return [self.id, self.name, self.arguments, *filter(None, [self.extra])]
-
 
 @dataclass(frozen=True)
 class CallResult:
@@ -66,12 +62,6 @@ class Message:
     calls: tuple[Call, ...] = ()
     thoughts: str = ""
     call_id: str = ""
-
-    @property
-    def identity(self) -> tuple[object, ...]:
-        """Its part of a cache's key."""
-        of_tools = ([call.identity for call in self.calls], self.thoughts, self.call_id)
-        return self.role, self.text, self.picture_key, *(of_tools if any(of_tools) else ())
 
 
 @dataclass(frozen=True)
@@ -139,6 +129,11 @@ class Reply:
     completion_tokens: int = 0
     failure: str | None = None
     calls: tuple[Call, ...] = ()
+
+    @property
+    def whole(self) -> str:
+        """Its thoughts, and then its text."""
+        return f"{self.thoughts}\n{self.text}".strip()
 
 
 Ask = Callable[[Request], Awaitable[Reply]]

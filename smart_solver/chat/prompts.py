@@ -18,12 +18,6 @@ def instruction_for(puzzle: Puzzle, reasons: bool) -> str:
     return f"Reply with only one line, of the form {form}."
 
 
-def asking_again(puzzle: Puzzle) -> str:
-    """What follows a reply that gave no answer."""
-    question = "Which option is your final choice?" if puzzle.options else "What is your final answer?"
-    return f"{question} {instruction_for(puzzle, reasons=False)}"
-
-
 def prompt_for(
     puzzle: Puzzle, labels: Sequence[str], instruction: str, caption: str = "", template: str | None = None
 ) -> str:

@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 
 def chat_recipe(chat: ChatSettings, settings: Settings, precision: str) -> dict[str, Any]:
     """`precision` is this process's. A server's address is no part of it, since that changes with every cluster job."""
-    cache_dir, server = settings.cache.dir, chat.server
+    cache_dir = settings.cache.dir
+    server = chat.server
     recipe: dict[str, Any] = {"picture_size": chat.picture_size, "crop": settings.data.crop}
     if server.url:
         recipe["served_model"] = chat.model
@@ -49,17 +50,19 @@ def chat_store(kind: str, recipe: dict[str, Any], chat: ChatSettings, cache_dir:
 
 def served_weights(chat: ChatSettings, cache_dir: str) -> str | None:
     """Stands for the weights behind `server.url`. A server that is down or does not tell has those last seen there."""
-    seen, url = _seen(chat, cache_dir), str(chat.server.url)
+    seen = _seen(chat, cache_dir)
+    url = str(chat.server.url)
     weights = chat.server.weights or _told_weights(chat, cache_dir) or seen.get(url)
-    if weights and (weights != seen.get("last") or weights != seen.get(url)):
-        if weights != (last := seen.get(url) or seen.get("last") or weights):
+    noted = seen | {"last": weights, url: weights}
+    if weights and noted != seen:
+        last = seen.get(url) or seen.get("last")
+        if last and last != weights:
             log.warning(
-                "%s is now served from other weights, so its earlier replies are not used. If the weights were only "
-                "moved, set %s.server.weights='%s'.",
-                *(chat.model, chat.section, last),
+                f"{chat.model} is now served from other weights, so its earlier replies are not used. "
+                f"If the weights were only moved, set {chat.section}.server.weights='{last}'."
             )
         with suppress(StageError):  # A full cache may be read-only.
-            write_atomically(_note(chat, cache_dir), json.dumps(seen | {"last": weights, url: weights}, indent=2))
+            write_atomically(_note(chat, cache_dir), json.dumps(noted, indent=2))
     return weights
 
 

@@ -1,24 +1,27 @@
 """The cache of a chat model's replies, and of its tool calls' results."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import msgspec
 
 from smart_solver import migrations
-from smart_solver.chat.conversation import Call, CallResult, Options, Reply, Request
-from smart_solver.runtime.cache import Store, digest
+from smart_solver.chat.conversation import CallResult, Message, Options, Reply, Request
+from smart_solver.chat.recipe import chat_recipe, chat_store, may_be_vllm
+from smart_solver.config import ChatSettings, Settings
+from smart_solver.runtime.cache import digest
 
 
 class ReplyCache:
-    """Entries are added inside `writing`. `usual` are the default options, which a key leaves out."""
+    """Entries are added inside `writing`."""
 
-    def __init__(self, store: Store, usual: Options, is_vllm: bool = False) -> None:
-        self._store, self._usual, self._is_vllm = store, usual, is_vllm
-        self._add: Callable[[Mapping[bytes, bytes]], None]
+    def __init__(self, chat: ChatSettings, settings: Settings, precision: str) -> None:
+        self._store = chat_store("replies", chat_recipe(chat, settings, precision), chat, settings.cache.dir)
+        self._defaults = Options.of(type(chat)())
+        self._is_vllm = may_be_vllm(chat, settings.cache.dir)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -28,17 +31,14 @@ class ReplyCache:
 
     def find(self, request: Request) -> tuple[bytes, Reply | None]:
         """Where the request's reply is or will be, and that reply."""
-        said = [message.identity for message in request.messages]
-        asked = {name: value for name, value in vars(request).items() if name != "options"} | {"messages": said}
-        options = json.loads(json.dumps(request.options.changed_from(self._usual), sort_keys=True))
+        asked = vars(request) | {"messages": list(map(_identity, request.messages))}
+        del asked["options"]
+        options = json.loads(json.dumps(request.options.changed_from(self._defaults), sort_keys=True))
         key, stored = self._latest(digest(json.dumps(asked | options).encode()))
         wants_probabilities = request.labels and request.options.logprobs
         if stored and self._is_vllm and wants_probabilities and migrations.lost_its_probabilities(stored):
             key, stored = self._latest(_derived(key, "again"))
-        if not stored:
-            return key, None
-        calls = tuple(Call(**call) for call in stored.pop("calls", ()))
-        return key, Reply(calls=calls, **migrations.reply_fields(stored))
+        return key, msgspec.convert(migrations.reply_fields(stored), Reply) if stored else None
 
     def key(self, request: Request) -> bytes:
         return self.find(request)[0]
@@ -49,8 +49,7 @@ class ReplyCache:
         return key, json.loads(self._store.read([key])[0]) if key in self._store else None
 
     def put(self, key: bytes, reply: Reply) -> None:
-        stored, left_out = asdict(reply), {"tokens", "failure"} | (set() if reply.calls else {"calls"})
-        self._add({key: json.dumps({name: value for name, value in stored.items() if name not in left_out}).encode()})
+        self._add({key: json.dumps(asdict(replace(reply, tokens=()))).encode()})
 
     def get_result(self, key: bytes) -> CallResult | None:
         return msgspec.json.decode(self._store.read([key])[0], type=CallResult) if key in self._store else None
@@ -70,6 +69,13 @@ class ReplyCache:
 
     def is_known_fault(self, key: bytes) -> bool:
         return _derived(key, "fault") in self._store
+
+
+def _identity(message: Message) -> list[object]:
+    """A message's part of a key. What only tools bring is left out without them, so earlier keys stay valid."""
+    calls = [[call.id, call.name, call.arguments, *filter(None, [call.extra])] for call in message.calls]
+    of_tools = [calls, message.thoughts, message.call_id]
+    return [message.role, message.text, message.picture_key, *(of_tools if any(of_tools) else ())]
 
 
 def _derived(key: bytes, word: str) -> bytes:

@@ -42,21 +42,22 @@ class ServerChat:
     """Sends requests inside `connected`. With an `engine`, that is the server."""
 
     def __init__(self, settings: ChatSettings, engine: "Engine | None" = None, concurrency: int = 1) -> None:
+        self.engine = engine
         self.concurrency = concurrency
-        self._settings, self._server, self._engine = settings, settings.server, engine
+        self._settings = settings
         self._url = (engine.url if engine else settings.server.url or "").rstrip("/")
         self._key = engine.key if engine else os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"{KEY_VARIABLE} holds characters that no key has")
         self._refused = {completions.TOOL_PICTURES}  # Only vLLM is known to take those.
-        self._was_reached, self._is_vllm = False, False
+        self._was_reached = self._is_vllm = False
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
         """Holds the connections, and the threads that prepare pictures."""
-        self._pictures: WeakKeyDictionary[LazyPicture, asyncio.Future[str]] = WeakKeyDictionary()
-        self._decoders, self._probing = ThreadPoolExecutor(DECODERS), asyncio.Lock()
-        try:
+        self._pictures = WeakKeyDictionary[LazyPicture, asyncio.Future[str]]()
+        self._probing = asyncio.Lock()
+        with ThreadPoolExecutor(DECODERS) as self._decoders:
             async with aiohttp.ClientSession(
                 headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
                 proxy=_proxy_for(self._url),
@@ -66,40 +67,35 @@ class ServerChat:
                 if self._is_vllm:
                     self._refused.discard(completions.TOOL_PICTURES)
                 yield
-        finally:
-            self._decoders.shutdown(wait=False, cancel_futures=True)
 
-    async def prepare(self, request: Request) -> dict[str, Any]:
-        """The request's body. A picture is encoded once, and kept while any message holds it."""
+    async def data_urls(self, request: Request) -> dict[LazyPicture, str]:
+        """Of the request's pictures. Each is encoded once, and kept while any message holds it."""
         for picture in request.pictures:
             if picture not in self._pictures:
                 self._pictures[picture] = asyncio.wrap_future(self._decoders.submit(_data_url, picture))
-        pictures = {picture: await self._pictures[picture] for picture in request.pictures}
-        model, engine = (self._engine.model, self._server.engine) if self._engine else (self._settings.model, None)
-        return completions.request_body(model, request, pictures, engine)
+        return {picture: await self._pictures[picture] for picture in request.pictures}
 
-    async def send(self, request: Request, body: Mapping[str, Any]) -> Reply:
+    async def send(self, request: Request, pictures: Mapping[LazyPicture, str]) -> Reply:
         """Retries a passing failure. One that lasts is the reply's `failure`, unless it would be every request's."""
-        refused, attempts = set(self._refused), 0
-        timeout = self._server.timeout or max(SHORTEST_TIMEOUT, request.max_tokens / SLOWEST_TOKENS_A_SECOND)
+        server = self._settings.server
+        timeout = server.timeout or max(SHORTEST_TIMEOUT, request.max_tokens / SLOWEST_TOKENS_A_SECOND)
+        model = self.engine.model if self.engine else self._settings.model
+        refused = set(self._refused)
+        attempts = 0
         while True:
-            sent = completions.without_fields(body, refused)
+            body = completions.request_body(model, request, pictures, refused, server.engine if self.engine else None)
             try:
-                reply = completions.read_reply(await self._post(sent, timeout), request)
+                reply = completions.read_reply(await self._post(body, timeout), request)
+                break
             except RequestError as error:
                 failure = error
-            else:
-                if learned := refused - self._refused:
-                    log.info("%s refuses %s; going on without.", self._url, " and ".join(sorted(learned)))
-                    self._refused |= learned
-                return reply
             # Out here, so that no traceback carries the server's own words, which may repeat the key.
             cause = (str(failure).replace(self._key, "[key]") if self._key else str(failure))[:500]
-            if field := completions.refused_field(failure, sent, request):
+            if field := completions.refused_field(failure, body, request):
                 refused.add(field)
             elif failure.status in FATAL_STATUSES:
                 raise self._stop(f"the server refused the key; set {KEY_VARIABLE}" if failure.status == 401 else cause)
-            elif not failure.is_passing or attempts == self._server.retries:
+            elif not failure.is_passing or attempts == server.retries:
                 self._check_engine()
                 if isinstance(failure.__cause__, aiohttp.ClientConnectorError):
                     raise self._stop(cause)
@@ -110,6 +106,10 @@ class ServerChat:
                 await asyncio.sleep(pause if failure.wait is None else failure.wait)
                 if failure.status in OUTAGE_STATUSES or isinstance(failure.__cause__, aiohttp.ClientError):
                     await self._wait_out_restart()
+        if learned := refused - self._refused:
+            log.info("%s refuses %s; going on without.", self._url, " and ".join(sorted(learned)))
+            self._refused |= learned
+        return reply
 
     async def _loaded(self) -> str | None:
         """What the server says that it has loaded, if that is more than the model's name. None if it is down."""
@@ -120,14 +120,16 @@ class ServerChat:
                 content = await response.read()
         except (aiohttp.ClientError, TimeoutError):
             return None
-        name, models = self._settings.model, []
+        models = []
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             models = [model for model in json.loads(content)["data"] if isinstance(model, dict)]
         self._is_vllm = any(model.get("owned_by") == "vllm" for model in models)
-        own = [model for model in models if model.get("id") == name] or (models if len(models) == 1 else [])
-        if own and own[0].get("root"):
-            return str(own[0]["root"])
-        return str(own[0].get("id") or "") if own and own[0].get("id") != name else ""
+        for model in models:
+            if model.get("id") == self._settings.model:
+                return str(model.get("root") or "")
+            if len(models) == 1:
+                return str(model.get("root") or model.get("id") or "")
+        return ""
 
     async def _post(self, body: Mapping[str, Any], seconds: float) -> bytes:
         timeout = aiohttp.ClientTimeout(total=seconds, ceil_threshold=float("inf"))
@@ -156,21 +158,23 @@ class ServerChat:
         async with self._probing:
             if not self._was_reached:
                 return
-            patience, since = self._server.patience, time.monotonic()
-            if (loaded := await self._loaded()) is None:
+            patience = self._settings.server.patience
+            deadline = time.monotonic() + patience
+            loaded = await self._loaded()
+            if loaded is None:
                 log.warning("%s is down; waiting up to %g seconds for it.", self._url, patience)
             while loaded is None:
                 self._check_engine()
-                if time.monotonic() - since >= patience:
+                if time.monotonic() >= deadline:
                     raise self._stop(f"still down after {self._settings.section}.server.patience={patience:g} seconds")
                 await asyncio.sleep(FIRST_PAUSE)
                 loaded = await self._loaded()
-            if self.loaded and loaded and loaded != self.loaded and not self._server.weights:
+            if self.loaded and loaded and loaded != self.loaded and not self._settings.server.weights:
                 raise self._stop(f"it came back with other weights, {loaded}, so no more is asked of it")
 
     def _check_engine(self) -> None:
-        if self._engine:
-            self._engine.check()
+        if self.engine:
+            self.engine.check()
 
     def _stop(self, cause: str) -> StageError:
         return StageError(f"{self._url}: {cause}\nWhat was finished is kept; run again to go on.")
@@ -188,7 +192,8 @@ def is_loopback(url: str) -> bool:
 
 def _proxy_for(url: str) -> str | None:
     """The environment's proxy, which a server on this machine never needs."""
-    parts, proxies = urlsplit(url), urllib.request.getproxies()
+    parts = urlsplit(url)
+    proxies = urllib.request.getproxies()
     if is_loopback(url) or urllib.request.proxy_bypass(parts.netloc):
         return None
     proxy = proxies.get(parts.scheme) or proxies.get("all")

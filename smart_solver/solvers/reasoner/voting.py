@@ -11,39 +11,33 @@ from smart_solver.evaluation.values import same_value
 from smart_solver.puzzle import Prediction, Puzzle
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sample:
-    """A reply, and a second if the first gave no answer. The last may give `probabilities` or an open `answer`.
+    """One attempt at a puzzle, which may give `probabilities` or an open `answer`.
 
-    `probabilities` are in the puzzle's own order of options. With a tool, `steps` are the replies that came before, and
-    `calls` what they called. `unread` says why each reply that came whole gave no answer.
+    The last of its `turns` is read; those before made the tool's `calls`. If it gives no answer, a `follow_up` is read
+    too. `unread` says why each reply that came whole gave none.
     """
 
-    replies: tuple[Reply, ...]
+    turns: Sequence[Reply]
     probabilities: Sequence[float] = ()
     answer: str | None = None
-    steps: Sequence[Reply] = ()
+    follow_up: Reply | None = None
     calls: Sequence[dict[str, Any]] = ()
-    unread: Sequence[Unread] = ()
-
-    @property
-    def has_vote(self) -> bool:
-        return bool(self.probabilities or self.answer)
+    unread: list[Unread] = field(default_factory=list)
+    vote: int | None = None
 
 
-@dataclass
 class Ballot:
-    """`most` is how many samples it may take. A vote is an option's index, or an index into `answers`."""
+    """It may take up to `most` samples. A vote is an option's index, or an index into `answers`."""
 
-    puzzle: Puzzle
-    most: int
-    samples: list[Sample] = field(default_factory=list)
-    votes: list[tuple[int, Sample]] = field(default_factory=list)
-    answers: list[str] = field(default_factory=list)
-
-    @property
-    def tally(self) -> Counter[int]:
-        return Counter(vote for vote, _ in self.votes)
+    def __init__(self, puzzle: Puzzle, most: int, caption_trace: dict[str, Any]) -> None:
+        self.puzzle = puzzle
+        self.most = most
+        self.caption_trace = caption_trace
+        self.samples: list[Sample] = []
+        self.answers: list[str] = []
+        self.tally = Counter[int]()
 
     @property
     def needed(self) -> int:
@@ -56,30 +50,35 @@ class Ballot:
         """Open answers that are equal as mathematics are votes for the first of them."""
         self.samples.append(sample)
         if sample.probabilities:
-            self.votes.append((sample.probabilities.index(max(sample.probabilities)), sample))
+            sample.vote = sample.probabilities.index(max(sample.probabilities))
         elif sample.answer:
-            known = (at for at, answer in enumerate(self.answers) if same_value(sample.answer, answer))
-            if (vote := next(known, len(self.answers))) == len(self.answers):
-                self.answers.append(sample.answer)
-            self.votes.append((vote, sample))
+            answer = next((known for known in self.answers if same_value(sample.answer, known)), sample.answer)
+            if answer not in self.answers:
+                self.answers.append(answer)
+            sample.vote = self.answers.index(answer)
+        else:
+            return
+        self.tally[sample.vote] += 1
 
-    def prediction(self, mode: str, more: dict[str, Any]) -> Prediction:
-        """Ties go to the option with the more probability over all samples. `more` is added to the trace."""
-        puzzle, tally = self.puzzle, self.tally
-        options, candidates = range(len(puzzle.options)), range(len(puzzle.options or self.answers))
-        sums = [sum(sample.probabilities[option] for _, sample in self.votes) for option in options]
-        winner = max(candidates, key=lambda each: (tally[each], sums[each] if sums else 0)) if tally else None
-        replies = [reply for sample in self.samples for reply in (*sample.steps, *sample.replies)]
-        told = next((sample for vote, sample in self.votes if vote == winner), self.samples[-1])
-        turns = (f"{reply.thoughts}\n{reply.text}".strip() for reply in (*told.steps, told.replies[0]))
+    def prediction(self, mode: str) -> Prediction:
+        """Ties go to the option with the more probability over all samples, and then to the first."""
+        puzzle = self.puzzle
+        votes = [self.tally[at] for at in range(len(puzzle.options or self.answers))]
+        sums = list(map(sum, zip(*(each.probabilities for each in self.samples if each.probabilities), strict=True)))
+        winner = None
+        shown = self.samples[-1]
+        if self.tally:
+            winner = max(range(len(votes)), key=lambda at: (votes[at], sums[at] if sums else 0))
+            shown = next(sample for sample in self.samples if sample.vote == winner)
+        replies = [reply for sample in self.samples for reply in (*sample.turns, sample.follow_up) if reply]
         failures = [reply.failure for reply in replies if reply.failure]
         unread = [cause.value for sample in self.samples for cause in sample.unread]
         trace = {
             "rule": "vote" if len(self.samples) > 1 else mode,
-            "reasoning": "\n\n".join(filter(None, turns)),
-            "reasoning_cut": told.replies[0].cut,
+            "reasoning": "\n\n".join(reply.whole for reply in shown.turns if reply.whole),
+            "reasoning_cut": shown.turns[-1].cut,
             "samples": len(self.samples),
-            "votes": [tally[each] for each in candidates],
+            "votes": votes,
             "requests": len(replies),
             "prompt_tokens": sum(reply.prompt_tokens for reply in replies),
             "completion_tokens": sum(reply.completion_tokens for reply in replies),
@@ -87,31 +86,31 @@ class Ballot:
             "replies_unread": len(unread),
             "replies_failed": len(failures),
             "failures": failures,
-        } | more
+        } | self.caption_trace
         if unread:
             trace["unread"] = unread
         if calls := [{"sample": at} | call for at, sample in enumerate(self.samples, 1) for call in sample.calls]:
             trace["calls"] = calls
         if not puzzle.options:
-            answer, trace = None if winner is None else self.answers[winner], trace | {"answers": self.answers}
+            trace["answers"] = self.answers
+            answer = None if winner is None else self.answers[winner]
             return Prediction(source=puzzle.source, id=puzzle.id, choice=None, generated=answer, trace=trace)
-        fractions = sums if tally.total() == 1 else [tally[option] / tally.total() for option in options if tally]
-        return Prediction(
-            source=puzzle.source, id=puzzle.id, choice=winner, probabilities=tuple(fractions), trace=trace
-        )
+        shares = [count / sum(votes) for count in votes] if sum(votes) > 1 else sums
+        return Prediction(source=puzzle.source, id=puzzle.id, choice=winner, probabilities=tuple(shares), trace=trace)
 
     def fault(self) -> str | None:
         """Why it has no vote, if so."""
-        if self.votes:
+        if self.tally:
             return None
-        first, last = self.samples[0].replies[0], self.samples[0].replies[-1]
-        if first.failure or last.failure:
-            return first.failure or last.failure
-        if first.cut:
+        sample = self.samples[0]
+        reply = sample.turns[-1]
+        if failure := (sample.follow_up or reply).failure:
+            return failure
+        if reply.cut:
             return "cut with no answer; raise solver.max_tokens or solver.server.context, or set solver.thinking_budget"
-        if first.calls:
+        if reply.calls:
             return "the model went on calling the tool past solver.python.calls, and gave no answer"
-        if not first.text:
+        if not reply.text:
             return "the reply is wholly in its thoughts (`reasoning_content`); check the server's reasoning parser"
         advice = "see solver.template and solver.answer_pattern"
-        return f"no answer could be read from {first.text[-120:]!r} ({self.samples[0].unread[0]}); {advice}"
+        return f"no answer could be read from {reply.text[-120:]!r} ({sample.unread[0]}); {advice}"

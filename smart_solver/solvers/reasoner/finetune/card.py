@@ -7,10 +7,9 @@ from pathlib import Path
 from huggingface_hub import ModelCardData
 
 from smart_solver.chat.adapters import make_readable
-from smart_solver.config import Settings
 from smart_solver.puzzle import Puzzle
-from smart_solver.runs import Run
 from smart_solver.runtime.files import atomic_folder, write_atomically
+from smart_solver.solvers.base import Solver
 from smart_solver.solvers.reasoner.finetune.learner import ChatLearner
 from smart_solver.solvers.reasoner.finetune.settings import ADAPTER, FinetuneSettings
 
@@ -45,24 +44,27 @@ The reply is {target}.{thinking}{system}
 SAMPLE = Puzzle(source="", id="", group="", question="How many stars?", options=("3", "4", "5"))
 
 
-def save_adapter(
-    learner: ChatLearner, config: FinetuneSettings, settings: Settings, train: Sequence[Puzzle], run: Run
-) -> None:
-    """A base model that is a folder is named without its path, which means nothing on another machine."""
-    is_local = Path(config.model).is_absolute()
-    base, _, revision = (Path(config.model).name, "", "") if is_local else config.model.partition("@")
+def save_adapter(learner: ChatLearner, solver: Solver[FinetuneSettings], train: Sequence[Puzzle]) -> None:
+    base, _, revision = solver.config.model.partition("@")
+    if Path(base).is_absolute():  # A folder's path means nothing on another machine.
+        base = Path(solver.config.model).name
+        revision = ""
     lora = learner.peft.peft_config["default"]
-    lora.base_model_name_or_path, lora.revision = base, revision or None
-    with atomic_folder(run.folder / ADAPTER) as temporary:
+    lora.base_model_name_or_path = base
+    lora.revision = revision or None
+    with atomic_folder(solver.run.folder / ADAPTER) as temporary:
         learner.peft.save_pretrained(temporary, save_embedding_layers=False)
         learner.chat.processor.save_pretrained(temporary)
-        write_atomically(temporary / "README.md", _card(base, revision, config, settings, train))
-        run.copy_trained_on(temporary)
+        write_atomically(temporary / "README.md", _card(base, revision, solver, train))
+        solver.run.copy_trained_on(temporary)
         make_readable(temporary)
 
 
-def _card(base: str, revision: str, config: FinetuneSettings, settings: Settings, train: Sequence[Puzzle]) -> str:
-    reasons, plan = config.mode == "reason", settings.train
+def _card(base: str, revision: str, solver: Solver[FinetuneSettings], train: Sequence[Puzzle]) -> str:
+    config = solver.config
+    settings = solver.settings
+    plan = settings.train
+    reasons = config.mode == "reason"
     sources = ", ".join(f"{count:,} of {name}" for name, count in Counter(p.source for p in train).items())
     layers = f"last {config.lora_layers} layers" if config.lora_layers else "layers"
     first = "the right option's text" if config.rationales == "option" else "a rationale"
@@ -76,7 +78,7 @@ def _card(base: str, revision: str, config: FinetuneSettings, settings: Settings
         facts.append(f"The base model was in {config.quantize} for training.")
     target = "a line such as `Answer: B`"
     if reasons:
-        facts.append(config.kept(sum(bool(puzzle.rationale) for puzzle in train), len(train)))
+        facts.append(config.describe_kept([puzzle.rationale for puzzle in train]))
         target = f"{first}, and then {target}"
     about = {"library_name": "peft", "pipeline_tag": "image-text-to-text", "tags": ["lora", "smart-solver"]}
     return CARD.format(

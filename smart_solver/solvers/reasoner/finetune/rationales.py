@@ -4,8 +4,7 @@ import copy
 import re
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import replace
-from typing import Any
+from typing import cast
 
 from smart_solver.chat.adapters import load_processor
 from smart_solver.config import chats_of
@@ -25,10 +24,9 @@ ANSWER_TOKENS = 8
 LAST_LINE = re.compile(r"(?:\b(?:the )?(?:final |correct )?answer)[* ]*:\s*[^\n]*\Z", re.IGNORECASE)
 
 
-def with_rationales(train: Sequence[Puzzle], student: Solver[Any], config: FinetuneSettings) -> list[Puzzle]:
-    """The training puzzles, each with the rationale to learn, or with none. Every rank calls it."""
-    if config.mode == "direct":
-        return [replace(puzzle, rationale="") for puzzle in train]
+def find_rationales(train: Sequence[Puzzle], student: Solver[FinetuneSettings]) -> list[str]:
+    """The rationale to learn for each puzzle, which may be empty. Every rank calls it."""
+    config = student.config
     tokenizer = load_processor(config.model).tokenizer
 
     def usable(rationale: str) -> str:
@@ -37,7 +35,7 @@ def with_rationales(train: Sequence[Puzzle], student: Solver[Any], config: Finet
         return rationale.strip() if length + ANSWER_TOKENS <= config.max_tokens else ""
 
     if config.samples_rationales:
-        found = _sample(list(dict.fromkeys(train)), student, config, usable)
+        found = _sample(list(dict.fromkeys(train)), student, usable)
     else:
         found = {p: usable(p.rationale if config.rationales == "data" else p.answer_text or "") for p in train}
     if not any(found.values()):
@@ -45,20 +43,21 @@ def with_rationales(train: Sequence[Puzzle], student: Solver[Any], config: Finet
             f"solver.rationales={config.rationales} gave no rationale that ends in the right answer within "
             f"solver.max_tokens={config.max_tokens}; raise that, or choose another source"
         )
-    return [replace(puzzle, rationale=found.get(puzzle, "")) for puzzle in train]
+    return [found[puzzle] for puzzle in train]
 
 
 def _sample(
-    puzzles: list[Puzzle], student: Solver[Any], config: FinetuneSettings, usable: Callable[[str], str]
+    puzzles: list[Puzzle], student: Solver[FinetuneSettings], usable: Callable[[str], str]
 ) -> dict[Puzzle, str]:
     """Each attempt asks for the puzzles that still lack one. Replies are cached, so a restart finds the same."""
-    found: dict[Puzzle, str] = {}
-    with closing(_teacher(student, config)) as teacher:
+    attempts = student.config.attempts
+    found = dict.fromkeys(puzzles, "")
+    with closing(_teacher(student)) as teacher:
         teacher.features.use(student.features.keys, puzzles)
         teacher.features.fill()
-        for attempt in range(config.attempts):
-            teacher.settings.seed = config.attempts * student.settings.seed + attempt
-            lacking = [puzzle for puzzle in puzzles if not found.get(puzzle)]
+        for attempt in range(attempts):
+            teacher.settings.seed = attempts * student.settings.seed + attempt
+            lacking = [puzzle for puzzle in puzzles if not found[puzzle]]
             for puzzle, prediction in zip(lacking, teacher.answer(lacking, title=SAMPLING), strict=True):
                 if _is_right(prediction, puzzle) and not prediction.trace["reasoning_cut"]:
                     found[puzzle] = usable(LAST_LINE.sub("", prediction.trace["reasoning"]).rstrip("#* \n"))
@@ -68,20 +67,24 @@ def _sample(
     return found
 
 
-def _teacher(student: Solver[Any], config: FinetuneSettings) -> Runner:
+def _teacher(student: Solver[FinetuneSettings]) -> Runner:
     """It takes one sample at a time, so the options keep their order, and writes no more than the student may."""
+    config = student.config
     if config.teacher:
         run, settings = open_run(config.teacher, [f"cache.dir={student.settings.cache.dir}"])
-        settings.device = student.settings.device if settings.device == "auto" else settings.device
+        if settings.device == "auto":
+            settings.device = student.settings.device
+        chat = cast(ReasonerSettings, settings.solver)
+        chat.max_tokens = min(chat.max_tokens, config.max_tokens)
+        chat.thinking = chat.thinking and config.thinking
+        chat.thinking_budget = None
     else:
-        run, settings = student.run, copy.deepcopy(student.settings)
-        settings.solver = config.untrained()
-    chat = settings.solver
-    assert isinstance(chat, ReasonerSettings)
-    settings.solver = replace(chat, samples=1, temperature=TEMPERATURE if chat.temperature == 0 else chat.temperature)
-    if config.teacher:
-        limit, thinking = min(chat.max_tokens, config.max_tokens), chat.thinking and config.thinking
-        settings.solver = replace(settings.solver, max_tokens=limit, thinking=thinking, thinking_budget=None)
+        run = student.run
+        settings = copy.deepcopy(student.settings)
+        settings.solver = chat = config.untrained()
+    chat.samples = 1
+    if chat.temperature == 0:
+        chat.temperature = TEMPERATURE
     return Runner(run, settings, student.machine.ranks)
 
 

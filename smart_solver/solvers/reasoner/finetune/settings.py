@@ -127,10 +127,10 @@ class FinetuneSettings(ReasonerSettings):
     def notes(self, folder: Path) -> list[str]:
         if self.mode == "direct" or not (folder / RATIONALES).exists():
             return []
-        kept = list(map(bool, read_rationales(folder / RATIONALES)))
-        return [self.kept(sum(kept), len(kept))]
+        return [self.describe_kept(read_rationales(folder / RATIONALES))]
 
-    def kept(self, count: int, total: int) -> str:
+    def describe_kept(self, rationales: Sequence[str]) -> str:
         """Says how many training puzzles have a rationale."""
-        rest = "; the others teach the answer alone" if count < total else ""
-        return f"Rationales (solver.rationales={self.rationales}): kept for {count:,} of {total:,} puzzles{rest}."
+        rest = "" if all(rationales) else "; the others teach the answer alone"
+        kept = f"{len(rationales) - rationales.count(''):,} of {len(rationales):,}"
+        return f"Rationales (solver.rationales={self.rationales}): kept for {kept} puzzles{rest}."

@@ -9,7 +9,6 @@ from importlib.util import find_spec
 
 from transformers import AutoConfig
 
-from smart_solver.chat.chat import Chat
 from smart_solver.chat.conversation import Message
 from smart_solver.chat.local import LocalChat
 from smart_solver.errors import InputError
@@ -21,7 +20,7 @@ from smart_solver.runtime.timing import LOADING, timed
 from smart_solver.solvers.reasoner.finetune.card import save_adapter
 from smart_solver.solvers.reasoner.finetune.learner import ChatLearner
 from smart_solver.solvers.reasoner.finetune.lessons import lesson
-from smart_solver.solvers.reasoner.finetune.rationales import with_rationales
+from smart_solver.solvers.reasoner.finetune.rationales import find_rationales
 from smart_solver.solvers.reasoner.finetune.settings import (
     ADAPTER,
     RATIONALES,
@@ -36,21 +35,15 @@ from smart_solver.solvers.reasoner.solver import Reasoner
 log = logging.getLogger(__name__)
 
 
-class _CachingChat(Chat):
-    """The adapter leaves the vision tower alone, so answering shares its stored tokens with training."""
+class Finetuned(Reasoner[FinetuneSettings]):
+    def load(self) -> None:
+        super().load()
+        self.chat.on_load = self._share_picture_tokens
 
-    def local(self) -> LocalChat:
-        is_new, chat = self._local is None, super().local()
-        if is_new and (tokens := PictureTokens.of(chat, self.settings, self._job, self._machine)):
+    def _share_picture_tokens(self, chat: LocalChat) -> None:
+        """The adapter leaves the vision tower alone, so answering shares its stored tokens with training."""
+        if tokens := PictureTokens.of(chat, self.config, self.settings, self.machine):
             chat.cached_inputs = tokens.inputs
-        return chat
-
-
-class Finetuned(Reasoner):
-    config: FinetuneSettings
-
-    def open_chat(self, cap: int | None) -> Chat:
-        return _CachingChat(self.config.as_trained(self.run.folder), self.settings, self.machine, cap)
 
     def check(self, puzzles: Sequence[Puzzle]) -> None:
         tile_tokens(hub.load(AutoConfig, self.config.model), self.config.picture_size)
@@ -58,14 +51,19 @@ class Finetuned(Reasoner):
     def train(self, train: Sequence[Puzzle], val: Sequence[Puzzle]) -> None:
         from smart_solver.training.fit import fit  # Lightning takes seconds to import, and answering does not need it.
 
-        run, config, ranks = self.run, self.config, self.machine.ranks
-        is_untrained, train = bool(run.untrained(config)), self._with_rationales(train, self._earlier_rationales())
+        run = self.run
+        config = self.config
+        ranks = self.machine.ranks
+        is_untrained = bool(run.untrained(config))
+        # Sampled again, a request that failed the first time would change the data of a training that has begun.
+        is_begun = run.checkpoint(WEIGHTS).exists() or run.weights(WEIGHTS).exists()
+        train = self._with_rationales(train, reuse=is_begun and (run.folder / RATIONALES).exists())
         ranks.barrier()
         if ranks.is_lead:
             shutil.rmtree(run.folder / ADAPTER, ignore_errors=True)
             if config.mode == "reason":
-                lines = [{"source": p.source, "id": p.id, "rationale": p.rationale} for p in train]
-                write_atomically(run.folder / RATIONALES, "".join(f"{json.dumps(line)}\n" for line in lines))
+                lines = (json.dumps({"source": p.source, "id": p.id, "rationale": p.rationale}) + "\n" for p in train)
+                write_atomically(run.folder / RATIONALES, "".join(lines))
         with timed(LOADING), if_out_of_memory(config.memory_advice):
             learner = ChatLearner(config, self.settings, self.machine, self.features, val)
         if is_untrained:
@@ -75,32 +73,30 @@ class Finetuned(Reasoner):
             fit(learner, train, val, run, self.settings, self.machine)
         if ranks.is_lead:
             learner.restore(run.load_weights(WEIGHTS, config.uses_best_weights()))
-            save_adapter(learner, config, self.settings, train, run)
+            save_adapter(learner, self, train)
         ranks.barrier()
 
     def conversations(self, puzzles: Sequence[Puzzle], is_training: bool) -> list[list[Message]]:
         """Held-out puzzles are asked as in answering, and their reply is the answer alone."""
-        reasons, found = self.config.mode == "reason", []
-        puzzles = self._with_rationales(puzzles) if is_training else puzzles
+        if is_training:
+            puzzles = self._with_rationales(puzzles, reuse=False)
+        found = []
         for puzzle, caption in zip(puzzles, self.features.read_captions(puzzles), strict=True):
-            text = caption.text if caption else ""
-            asked = lesson(puzzle, text, bool(puzzle.rationale) if is_training else reasons, self.config, self.features)
-            reply = reply_with(asked.rationale if is_training else "", asked.answer)
-            found.append([*asked.messages, Message("assistant", reply)] if asked.answer else list(asked.messages))
+            reasons = bool(puzzle.rationale) if is_training else self.config.mode == "reason"
+            asked = lesson(puzzle, caption.text if caption else "", reasons, self.config, self.features)
+            messages = list(asked.messages)
+            if asked.answer:
+                messages.append(Message("assistant", reply_with(asked.rationale if is_training else "", asked.answer)))
+            found.append(messages)
         return found
 
-    def _earlier_rationales(self) -> list[str] | None:
-        """Those that training began with. Sampled again, a request that failed then would change the data."""
-        path, is_begun = self.run.folder / RATIONALES, self.run.checkpoint(WEIGHTS).exists()
-        return read_rationales(path) if (is_begun or self.run.weights(WEIGHTS).exists()) and path.exists() else None
-
-    def _with_rationales(self, train: Sequence[Puzzle], known: list[str] | None = None) -> list[Puzzle]:
-        if known is None:
-            train = with_rationales(train, self, self.config)
-        elif len(known) == len(train):
-            train = [replace(puzzle, rationale=rationale) for puzzle, rationale in zip(train, known, strict=True)]
-        else:
-            raise InputError(f"{self.run.folder / RATIONALES}: it lacks lines; delete it, and it is written again")
+    def _with_rationales(self, train: Sequence[Puzzle], reuse: bool) -> list[Puzzle]:
+        """Each with the rationale to learn, or with none. To `reuse` is to read them from the run."""
+        rationales = [""] * len(train)
         if self.config.mode == "reason":
-            log.info("%s", self.config.kept(sum(bool(puzzle.rationale) for puzzle in train), len(train)))
-        return train
+            path = self.run.folder / RATIONALES
+            rationales = read_rationales(path) if reuse else find_rationales(train, self)
+            if len(rationales) != len(train):
+                raise InputError(f"{path}: it lacks lines; delete it, and it is written again")
+            log.info(self.config.describe_kept(rationales))
+        return [replace(puzzle, rationale=rationale) for puzzle, rationale in zip(train, rationales, strict=True)]
