@@ -230,7 +230,7 @@ def test_a_job_whose_first_replies_are_useless_stops_and_later_asks_again(ask, m
 
 
 def test_a_useless_reply_that_arrives_while_the_job_stops_is_not_kept(ask, mock, puzzles, monkeypatch):
-    """The last puzzle's first reply is held back until the trial has failed, and the job's end until it is read."""
+    """The last puzzle's first reply is held back until the circuit breaker has tripped, and the job's end until it is read."""
     many = [replace(puzzle, question=f"Puzzle {number}?") for number, puzzle in enumerate(puzzles[:16])]
     is_read, cancel = threading.Event(), chat._Job._cancel
 
@@ -290,6 +290,7 @@ def test_a_job_that_stopped_does_not_keep_a_failure_as_an_answer(cli, mock, serv
     ("content", "usage", "tokens"),
     [
         ([{"type": "thinking", "thinking": "Answer: A"}, {"type": "text", "text": "Answer: B"}], None, (0, 0)),
+        ([{"type": None, "text": "Answer: B"}], None, (0, 0)),
         ("Answer: B", {"prompt_tokens": 7, "completion_tokens": None}, (7, 0)),
         ("Answer: B", {"completion_tokens": 3, "total_tokens": 10}, (7, 3)),
         (

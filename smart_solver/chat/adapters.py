@@ -38,11 +38,11 @@ def load_processor(model: str, adapter: str | None = None) -> Any:
         if not (adapter and any(adapter_folder(adapter).glob("*processor_config.json"))):
             raise
         processor = hub.load(AutoProcessor, str(adapter_folder(adapter)))  # The model was saved without one.
-    if hasattr(processor, "image_processor") and not (user_path(model) / MERGED).is_file():
-        vars(processor.image_processor).update(_one_tile(processor.image_processor))
-    if adapter and hasattr(processor, "image_processor"):
-        processor = _with_own_parts(processor, adapter_folder(adapter))
-    if not hasattr(processor, "image_processor") or not processor.chat_template:
+    if hasattr(processor, "image_processor"):
+        vars(processor.image_processor).update(_one_tile(model, processor.image_processor))
+        if adapter:
+            processor = _with_own_parts(processor, adapter_folder(adapter))
+    if not (hasattr(processor, "image_processor") and processor.chat_template):
         raise InputError(f"{model}: not a vision-language chat model (it lacks a picture processor or chat template)")
     return processor
 
@@ -71,8 +71,9 @@ def _with_own_parts(base: Any, folder: Path) -> Any:
 def adapter_folder(adapter: str) -> Path:
     """It is downloaded if it is a hub id. Raises InputError unless PEFT's two files hold all of its weights."""
     folder = hub.model_folder(adapter)
-    if lacking := [name for name in FILES if not (folder / name).is_file()]:
-        raise InputError(f"{adapter}: not a PEFT adapter, since it has no {lacking[0]}")
+    for name in FILES:
+        if not (folder / name).is_file():
+            raise InputError(f"{adapter}: not a PEFT adapter, since it has no {name}")
     for path in sorted(folder.iterdir()):
         if path.suffix in WEIGHT_SUFFIXES and not path.name.startswith((".", *KNOWN_FILES)):
             raise InputError(
@@ -92,7 +93,8 @@ def load_adapter(model: Any, adapter: str) -> Any:
 
     folder = adapter_folder(adapter)
     try:
-        if not isinstance(config := PeftConfig.from_pretrained(str(folder)), LoraConfig):
+        config = PeftConfig.from_pretrained(str(folder))
+        if not isinstance(config, LoraConfig):
             raise InputError(f"{adapter}: not a LoRA adapter")
         config.inference_mode = True
         renamed = _follow_renamed_layers(model, config, folder)
@@ -120,7 +122,8 @@ def _follow_renamed_layers(model: Any, config: Any, folder: Path) -> dict[str, s
     moved = {old.partition(".lora_")[0]: now.partition(".lora_")[0] for old, now in new.items() if ".lora_" in old}
     if all(old == now for old, now in new.items()):
         return {}
-    config.target_modules, config.layers_to_transform, config.exclude_modules = set(moved.values()), None, None
+    config.target_modules = set(moved.values())
+    config.layers_to_transform = config.exclude_modules = None
     for patterns in (config.rank_pattern, config.alpha_pattern):
         for pattern, value in list(patterns.items()):
             patterns |= {now: value for old, now in moved.items() if re.fullmatch(rf"(.*\.)?({pattern})", old)}
@@ -134,7 +137,8 @@ def save_merged(chat: ChatSettings, precision: str, folder: Path) -> None:
     assert chat.adapter
     with atomic_folder(folder) as temporary:
         log.info("Merging %s into %s.", chat.adapter, chat.model)
-        processor, dtype = load_processor(chat.model, chat.adapter), "float32" if precision == "fp32" else "auto"
+        processor = load_processor(chat.model, chat.adapter)
+        dtype = "float32" if precision == "fp32" else "auto"
         model = hub.load_weights(AutoModelForImageTextToText, chat.model, dtype=dtype)
         _merged(model, chat.adapter).save_pretrained(temporary)
         processor.save_pretrained(temporary)
@@ -152,23 +156,25 @@ def _merged(model: Any, adapter: str) -> Any:
     from torch import nn
 
     head = model.get_output_embeddings()
-    is_tied = head.weight is model.get_input_embeddings().weight
+    was_tied = head.weight is model.get_input_embeddings().weight
     tuned = load_adapter(model, adapter)
-    if is_tied:
-        head.weight = nn.Parameter(head.weight.detach().clone())
+    if not was_tied:
+        return tuned.merge_and_unload()
+    head.weight = nn.Parameter(head.weight.detach().clone())
     model = tuned.merge_and_unload()
-    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    embeddings = model.get_input_embeddings().weight
+    is_tied = head.weight.equal(embeddings)
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
     if is_tied:
-        is_tied = head.weight.equal(embeddings.weight)
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
-    if is_tied:
-        head.weight = embeddings.weight
+        head.weight = embeddings
     return model
 
 
 def merged_in_cache(chat: ChatSettings, settings: Settings) -> str:
     """The merged model's folder, made on first use. Every engine serves that, whichever layers it can adapt."""
-    cache_dir, adapter = settings.cache.dir, hub.pin(chat.adapter or "")
+    cache_dir = settings.cache.dir
+    adapter = hub.pin(chat.adapter or "")
     hashes = [hub.fingerprint(name, cache_dir) for name in (chat.model, adapter)]
     recipe = [*hashes, settings.precision == "fp32", "a tied head is parted"]
     folder = user_path(cache_dir).resolve() / "merged" / digest(str(recipe).encode()).hex()[:20]
@@ -199,11 +205,11 @@ def one_tile_options(model: str) -> dict[str, bool]:
     """What `load_processor` changes in the model's picture processor, for an engine to do the same."""
     from transformers import AutoImageProcessor
 
-    return {} if (user_path(model) / MERGED).is_file() else _one_tile(hub.load(AutoImageProcessor, model))
+    return _one_tile(model, hub.load(AutoImageProcessor, model))
 
 
-def _one_tile(image_processor: Any) -> dict[str, bool]:
+def _one_tile(model: str, image_processor: Any) -> dict[str, bool]:
     """SmolVLM would enlarge each picture to 2,048 pixels and encode it as 17 tiles."""
-    if not getattr(image_processor, "do_image_splitting", False):
+    if (user_path(model) / MERGED).is_file() or not getattr(image_processor, "do_image_splitting", False):
         return {}
     return {"do_image_splitting": False} | ({"do_resize": False} if hasattr(image_processor, "max_image_size") else {})

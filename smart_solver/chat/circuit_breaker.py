@@ -8,8 +8,9 @@ from smart_solver.chat.replies import ReplyCache
 from smart_solver.config import ChatSettings
 from smart_solver.errors import StageError
 
-FEWEST, MOST = 4, 16
-"""Items that are judged. A smaller job is never stopped."""
+FEWEST_JUDGED = 4
+MOST_JUDGED = 16
+"""A job of fewer items than the fewest is never stopped."""
 
 
 class CircuitBreaker[Result]:
@@ -21,7 +22,7 @@ class CircuitBreaker[Result]:
     def __init__(self, items: int, settings: ChatSettings, cache: ReplyCache) -> None:
         self._section = settings.section
         self._cache = cache
-        self._size = size = min(items, MOST) if items >= FEWEST else 0
+        self._size = size = min(items, MOST_JUDGED) if items >= FEWEST_JUDGED else 0
         self._allowed = settings.failure_limit * size
         # Spread over the job, so that one kind of puzzle cannot stop it. In process that would cost padding.
         self._in_doubt = {at * items // size if settings.is_served else at for at in range(size)}

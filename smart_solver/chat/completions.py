@@ -16,7 +16,9 @@ MOST_LOGPROBS = 20
 """OpenAI's limit, and vLLM's by default."""
 PASSING_STATUSES = (408, 409, 429)
 TOO_LONG = re.compile("context|too large|too long|greater than", re.IGNORECASE)
-TOOL_PICTURES, USER_AFTER_TOOL = "pictures in a tool's message", "a user's message straight after a tool's"
+NOT_IN_NAMES = re.compile(r"[^\w.:-]", re.ASCII)
+TOOL_PICTURES = "pictures in a tool's message"
+USER_AFTER_TOOL = "a user's message straight after a tool's"
 """Forms of a conversation that a server may refuse, as it may a field."""
 NOT_A_COMPLETION = "the reply is not a chat completion; the address usually ends in /v1"
 
@@ -219,18 +221,19 @@ def _call_of(call: dict[str, Any]) -> Call:
     """Its id and name go back into the prompt, so they keep only the characters that such names have."""
     function = call["function"] if isinstance(call.get("function"), dict) else {}
     arguments = function.get("arguments")
-    names = (str(call.get("id") or ""), str(function.get("name") or "_"))
-    own_id, name = (re.sub(r"[^\w.:-]", "_", text, flags=re.ASCII) for text in names)
+    call_id = NOT_IN_NAMES.sub("_", str(call.get("id") or ""))
+    name = NOT_IN_NAMES.sub("_", str(function.get("name") or "_"))
     extra = {key: value for key, value in call.items() if value and key not in ("id", "type", "function", "index")}
     text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-    return Call(own_id, name, text, json.dumps(extra) if extra else "")
+    return Call(call_id, name, text, json.dumps(extra) if extra else "")
 
 
 def _text_of(said: _Message) -> str:
     if not isinstance(said.content, list):
         return (said.content or "").strip()
     parts = ({"text": part} if isinstance(part, str) else part for part in said.content)
-    return "".join(str(part.get("text") or "") for part in parts if part.get("type", "text").endswith("text")).strip()
+    texts = (part.get("text") or "" for part in parts if str(part.get("type") or "text").endswith("text"))
+    return "".join(map(str, texts)).strip()
 
 
 def _probabilities(logprobs: _Logprobs | None, labels: Sequence[str], text: str) -> list[float]:

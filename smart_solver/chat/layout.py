@@ -33,7 +33,7 @@ class ModelSize:
     weights: int
     each_token: int
     each_sequence: int
-    heads: tuple[int, ...]
+    heads: list[int]
     """The counts of heads that tensor parallelism must divide."""
     kv_heads: int
     longest_context: int
@@ -64,7 +64,8 @@ class Layout:
 
 def plan_layout(chat: ChatSettings, size: ModelSize, cards: Cards) -> Layout:
     """The smallest tensor parallelism that fits, with copies on the other cards. What the settings name holds."""
-    server, name = chat.server, f"{chat.section}.server"
+    server = chat.server
+    name = f"{chat.section}.server"
     context = server.context or min(chat.tokens_needed(), size.longest_context)
     if context > size.longest_context:
         raise InputError(f"{name}.context={context}: {chat.model} reads at most {size.longest_context} tokens")
@@ -82,7 +83,8 @@ def plan_layout(chat: ChatSettings, size: ModelSize, cards: Cards) -> Layout:
     if server.tensor_parallel and server.tensor_parallel not in possible:
         raise InputError(f"{name}.tensor_parallel: on {cards.number} card(s), this model's heads allow only {possible}")
     fitting = (count for count in possible if room(count) >= cache_bytes(count, context))
-    if not (parallel := server.tensor_parallel or next(fitting, None)):
+    parallel = server.tensor_parallel or next(fitting, None)
+    if not parallel:
         raise InputError(
             f"{chat.model} does not fit on {cards.number} card(s) of {size_text(cards.memory)}: its weights take "
             f"{size_text(size.weights)}, and a context of {context:,} tokens {size_text(cache_bytes(1, context))}.",
@@ -109,14 +111,16 @@ def size_of(config: Any, is_fp32: bool = False) -> ModelSize:
 
     with torch.device("meta"):
         parameters = AutoModelForImageTextToText.from_config(config).num_parameters()
-    width, text = 4 if is_fp32 else 2, config.get_text_config()
+    width = 4 if is_fp32 else 2
+    text = config.get_text_config()
     quantization = getattr(config, "quantization_config", None)
     weight_width = 1.1 * quantization.get("bits", 8) / 8 if quantization else width  # Some layers stay whole.
     heads = text.num_attention_heads
     kv_heads = getattr(text, "num_key_value_heads", None) or heads
     head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
     linear_layers = list(getattr(text, "layer_types", None) or ()).count("linear_attention")
-    state, counts = 0, [heads, getattr(getattr(config, "vision_config", None), "num_heads", None) or heads]
+    state = 0
+    counts = [heads, getattr(getattr(config, "vision_config", None), "num_heads", None) or heads]
     if linear_layers:  # Its state is kept in fp32.
         state = 4 * linear_layers * text.linear_num_value_heads * text.linear_key_head_dim * text.linear_value_head_dim
         counts += [text.linear_num_key_heads, text.linear_num_value_heads]
@@ -124,7 +128,7 @@ def size_of(config: Any, is_fp32: bool = False) -> ModelSize:
         weights=int(parameters * weight_width),
         each_token=2 * width * (text.num_hidden_layers - linear_layers) * kv_heads * head_size,
         each_sequence=state,
-        heads=tuple(counts),
+        heads=counts,
         kv_heads=kv_heads,
         longest_context=text.max_position_embeddings,
     )

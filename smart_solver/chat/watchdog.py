@@ -22,7 +22,8 @@ def shared_files(pid: int) -> set[int]:
     """The inodes of the shared memory that a process and its descendants have mapped."""
     found = set()
     with suppress(psutil.Error):
-        for process in (parent := psutil.Process(pid), *parent.children(recursive=True)):
+        parent = psutil.Process(pid)
+        for process in (parent, *parent.children(recursive=True)):
             with suppress(OSError):
                 lines = Path(f"/proc/{process.pid}/maps").read_text(errors="replace").splitlines()
                 found |= {int(line.split()[4]) for line in lines if f" {SHARED_MEMORY}/" in line}
@@ -31,7 +32,8 @@ def shared_files(pid: int) -> set[int]:
 
 def main(command: list[str]) -> int:
     """The command's exit status."""
-    others, mapped = set(SHARED_MEMORY.glob("*")), set[int]()
+    others = set(SHARED_MEMORY.glob("*"))
+    mapped = set[int]()
     engine = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
 
     def send(number: signal.Signals) -> None:

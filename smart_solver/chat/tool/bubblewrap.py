@@ -18,9 +18,11 @@ HOME = "/tmp"
 
 def command(disk_bytes: int, seccomp: int, info: int) -> list[str]:
     """bubblewrap reads the filter from the descriptor `seccomp`, and writes the worker's process id to `info`."""
-    if not (program := shutil.which("bwrap")):
+    program = shutil.which("bwrap")
+    if not program:
         raise InputError("there is no program `bwrap` on the PATH")
-    python, libraries = Path(sys.executable).resolve(), Path(sys.base_prefix, "lib")
+    python = Path(sys.executable).resolve()
+    libraries = Path(sys.base_prefix, "lib")
     variables = {
         "HOME": HOME,
         "PYTHONHOME": sys.base_prefix,

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,39 +25,47 @@ WRITTEN_CALL = re.compile(rf'<\|?tool.calls?\b|<function=|\[TOOL_CALLS\]|"name":
 UNPARSED = "the server left a call of the tool unparsed in its reply; see solver.server.tool_parser"
 
 
-@dataclass
-class Dialogue:
-    """`request` got the last of the `replies`, which is the one to read. `calls` are for the trace."""
-
-    request: Request
-    replies: list[Reply] = field(default_factory=list)
-    calls: list[dict[str, Any]] = field(default_factory=list)
+CallTrace = dict[str, Any]
 
 
-async def converse(ask: Ask, request: Request, sandboxes: Sandboxes, picture: Path | None) -> Dialogue:
-    """The request's token limits are for all the turns together, so that they fit the context that one would."""
+async def converse(
+    ask: Ask, request: Request, sandboxes: Sandboxes, picture: Path | None
+) -> tuple[Request, list[Reply], list[CallTrace]]:
+    """The last request, every reply, and every call. The last reply is the one to read.
+
+    The request's token limits are for all the turns together, so that they fit the context that one would.
+    """
     request = replace(request, options=replace(request.options, functions=(sandboxes.limits.function(),)))
-    dialogue, session = Dialogue(request), Session(sandboxes, picture, request.seed)
+    session = Session(sandboxes, picture, request.seed)
+    cache = sandboxes.cache
+    replies: list[Reply] = []
+    calls: list[CallTrace] = []
     try:
         while True:
-            asked = _within_budget(dialogue)
+            asked = _within_budget(request, replies)
             reply = await ask(asked)
-            dialogue.replies.append(reply)
-            if not reply.calls or dialogue.request.options.tool_choice == "none":
+            replies.append(reply)
+            if not reply.calls or request.options.tool_choice == "none":
                 break
-            await _answer_calls(dialogue, session, sandboxes)
-        may_call = dialogue.request.options.tool_choice != "none" and not reply.cut
-        if may_call and WRITTEN_CALL.search(reply.text or reply.thoughts):
-            sandboxes.cache.forget(sandboxes.cache.key(asked))  # A mended server must be asked again.
-            dialogue.replies[-1] = replace(reply, failure=UNPARSED, text="")
+            key = cache.key(_within_budget(request, replies))
+            request = replace(request, messages=request.messages + await _run_calls(reply, key, session, calls))
+            if len(calls) > sandboxes.limits.calls:
+                request = without_calls(request)
+        if (
+            request.options.tool_choice != "none"
+            and not reply.cut
+            and WRITTEN_CALL.search(reply.text or reply.thoughts)
+        ):
+            cache.forget(cache.key(asked))  # A mended server must be asked again.
+            replies[-1] = replace(reply, failure=UNPARSED, text="")
     except SandboxError as error:
-        dialogue.replies.append(Reply("", cut=False, failure=f"the sandbox did not start: {error}"))
+        replies.append(Reply("", cut=False, failure=f"the sandbox did not start: {error}"))
     finally:
         await session.close()
-    sandboxes.used.update(samples=1, calls=len(dialogue.calls))
+    sandboxes.used.update(samples=1, calls=len(calls))
     if sandboxes.used["samples"] == QUIET_SAMPLES and not sandboxes.used["calls"]:
         log.warning("None of the first %d samples called the tool. Check solver.server.tool_parser.", QUIET_SAMPLES)
-    return dialogue
+    return request, replies, calls
 
 
 def without_calls(request: Request) -> Request:
@@ -66,38 +74,37 @@ def without_calls(request: Request) -> Request:
     return replace(request, options=replace(options, tool_choice="none")) if options.functions else request
 
 
-def _within_budget(dialogue: Dialogue) -> Request:
-    request, spent = dialogue.request, sum(reply.completion_tokens for reply in dialogue.replies)
+def _within_budget(request: Request, replies: list[Reply]) -> Request:
+    spent = sum(reply.completion_tokens for reply in replies)
     if not spent:
         return request
-    thinking = request.options.thinking_budget and max(1, request.options.thinking_budget - spent)
-    options = replace(request.options, thinking_budget=thinking)
+    budget = request.options.thinking_budget
+    options = replace(request.options, thinking_budget=budget and max(1, budget - spent))
     return replace(request, max_tokens=max(FEWEST_TOKENS, request.max_tokens - spent), options=options)
 
 
-async def _answer_calls(dialogue: Dialogue, session: Session, sandboxes: Sandboxes) -> None:
-    """Adds the last reply and its calls' results to the request."""
-    reply, most = dialogue.replies[-1], sandboxes.limits.calls
-    asked = sandboxes.cache.key(_within_budget(dialogue))
+async def _run_calls(reply: Reply, key: bytes, session: Session, traces: list[CallTrace]) -> tuple[Message, ...]:
+    """The reply and its calls' results as messages. Each result is cached under `key`, and added to `traces`."""
+    most = session.sandboxes.limits.calls
     calls, results, shown = [], [], []
-    for call in reply.calls:
-        number, code = len(dialogue.calls) + 1, _code_of(call)
+    for number, call in enumerate(reply.calls, len(traces) + 1):
+        code = _code_of(call)
         if number > most:
             result = _refusal(f"the limit of {most} calls was passed. Give your answer now")
         elif call.name != NAME or code is None:
             result = _refusal(f'the only function is `{NAME}`, and its arguments are {{"code": "..."}}')
         else:
-            result = await session.call(number, code, digest(asked + json.dumps([number, code]).encode()))
+            result = await session.call(number, code, digest(key + json.dumps([number, code]).encode()))
         # Servers refuse a history whose arguments are not JSON, and some give no id.
-        arguments = json.dumps({"code": code} if code else {})
-        calls.append(replace(call, id=call.id or f"call{number:05}", arguments=arguments))
-        results.append(Message("tool", _told(result), call_id=calls[-1].id))
+        call_id = call.id or f"call{number:05}"
+        calls.append(replace(call, id=call_id, arguments=json.dumps({"code": code} if code else {})))
+        results.append(Message("tool", _told(result), call_id=call_id))
         # OpenAI's format has no pictures in a tool's message, and all of those must come directly after the calls.
         shown += [
             Message("user", f"Picture {at} of call {number}.", partial(open_url, url), digest(url.encode()).hex())
             for at, url in enumerate(result.pictures, 1)
         ]
-        dialogue.calls.append(
+        traces.append(
             {
                 "code": f"{call.name}({call.arguments})" if code is None else code,
                 "output": f"{result.warning}\n{result.output}" if result.warning else result.output,
@@ -105,14 +112,13 @@ async def _answer_calls(dialogue: Dialogue, session: Session, sandboxes: Sandbox
                 "pictures": list(result.thumbnails),
             }
         )
-    said = Message("assistant", reply.text, calls=tuple(calls), thoughts=reply.thoughts)
-    request = replace(dialogue.request, messages=(*dialogue.request.messages, said, *results, *shown))
-    dialogue.request = without_calls(request) if len(dialogue.calls) > most else request
+    return Message("assistant", reply.text, calls=tuple(calls), thoughts=reply.thoughts), *results, *shown
 
 
 def _code_of(call: Call) -> str | None:
     with suppress(ValueError, LookupError, TypeError, RecursionError):
-        if isinstance(code := json.loads(call.arguments, strict=False)["code"], str):
+        code = json.loads(call.arguments, strict=False)["code"]
+        if isinstance(code, str):
             return code
     return None
 

@@ -59,7 +59,9 @@ class Sandbox:
     """
 
     def __init__(self, limits: PythonSettings, side: int) -> None:
-        self._limits, self._side, self._resources = limits, side, ExitStack()
+        self._limits = limits
+        self._side = side
+        self._resources = ExitStack()
         self._bubblewrap: subprocess.Popen[bytes] | None = None
         self._worker: psutil.Process | None = None
 
@@ -91,21 +93,23 @@ class Sandbox:
         answer = asyncio.create_task(self._receive())
         try:
             self._worker.resume()
-            if not (cause := await self._passed_limit(self._worker, answer)):
+            cause = await self._passed_limit(self._worker, answer)
+            if not cause:
                 error, pictures = await answer
                 self._worker.suspend()
-                return Outcome(self._within_limit(self._printed(), error), pictures, has_failed=bool(error))
+                return Outcome(self._printed_with(error), pictures, has_failed=bool(error))
         except (OSError, ValueError, psutil.Error):
             cause = "Python crashed or was ended"
         finally:
             answer.cancel()
             await asyncio.gather(answer, return_exceptions=True)
         error = f"Error: {cause}. The call was stopped, and variables and files are as they were before it."
-        return Outcome(self._within_limit(self._printed(), error), has_failed=True, was_stopped=True)
+        return Outcome(self._printed_with(error), has_failed=True, was_stopped=True)
 
     async def close(self) -> None:
         """Returns when its processes are gone."""
-        process, self._bubblewrap = self._bubblewrap, None
+        process = self._bubblewrap
+        self._bubblewrap = None
         with self._resources, suppress(psutil.NoSuchProcess, ProcessLookupError):
             if process and self._worker:
                 self._worker.kill()  # bubblewrap then collects it and ends, so no zombie is left.
@@ -123,7 +127,8 @@ class Sandbox:
         ours, theirs = socket.socketpair()
         self._resources.enter_context(ours)
         with theirs, TemporaryFile() as seccomp:
-            self._output, info = self._nameless_file(), self._nameless_file()
+            self._output = self._nameless_file()
+            info = self._nameless_file()
             write_filter(seccomp.fileno())
             os.lseek(seccomp.fileno(), 0, os.SEEK_SET)
             self._bubblewrap = subprocess.Popen(
@@ -154,7 +159,8 @@ class Sandbox:
 
     async def _passed_limit(self, worker: psutil.Process, answer: asyncio.Task[object]) -> str | None:
         """Waits for the answer. Time spent waiting for a core or a disk is not counted, so load changes no result."""
-        before, asleep = sum(worker.cpu_times()[:2]), 0.0
+        before = sum(worker.cpu_times()[:2])
+        asleep = 0.0
         while True:
             since = time.monotonic()
             await asyncio.wait([answer], timeout=TICK_SECONDS)
@@ -170,13 +176,14 @@ class Sandbox:
 
     def _printed(self) -> str:
         """Of a long output, only more than enough of each end."""
-        size, enough = os.fstat(self._output).st_size, 4 * self._limits.characters
-        rest = max(enough, size - enough)
+        enough = 4 * self._limits.characters
+        rest = max(enough, os.fstat(self._output).st_size - enough)
         return (os.pread(self._output, enough, 0) + os.pread(self._output, enough, rest)).decode(errors="replace")
 
-    def _within_limit(self, printed: str, error: str) -> str:
-        text, most = "\n".join(filter(None, [printed.rstrip(), error.rstrip()])), self._limits.characters
-        text = text.encode(errors="replace").decode()
+    def _printed_with(self, error: str) -> str:
+        """The output and then the error, within the limit of characters."""
+        most = self._limits.characters
+        text = "\n".join(filter(None, [self._printed().rstrip(), error.rstrip()])).encode(errors="replace").decode()
         if len(text) <= most:
             return text
         note = f"[The limit of {most} characters was passed, so the middle is left out.]"
@@ -205,7 +212,8 @@ def require_sandbox() -> None:
 
 
 def _remedy(cause: str) -> str:
-    if not (program := shutil.which("bwrap")):
+    program = shutil.which("bwrap")
+    if not program:
         apt = "  sudo apt install bubblewrap    # on Ubuntu 24.04 or Debian 12; that of Ubuntu 22.04 is too old"
         return (
             f"It needs Linux, libseccomp and bubblewrap 0.7 or later. Either of these gives that:\n{apt}\n{FROM_CONDA}"

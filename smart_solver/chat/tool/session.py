@@ -7,7 +7,7 @@ earlier calls again. That brings the variables back after a killed job, and afte
 import asyncio
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -31,46 +31,49 @@ class Sandboxes:
     """What all of a job's sessions share. It lets no more live at once than the free memory holds at their limits."""
 
     def __init__(self, limits: PythonSettings, side: int, cache: ReplyCache, most: int) -> None:
-        self.limits, self.side, self.cache = limits, side, cache
-        self.places, self.starting = asyncio.Semaphore(most), asyncio.Semaphore(DECODERS)
-        self.used: Counter[str] = Counter()
+        self.limits = limits
+        self.side = side
+        self.cache = cache
+        self.places = asyncio.Semaphore(most)
+        self.starting = asyncio.Semaphore(DECODERS)
+        self.used = Counter[str]()
         """The `samples` that have ended, and their `calls`."""
 
 
-def most_sandboxes(limits: PythonSettings, concurrency: int | None, ranks: int = 1) -> int:
+def most_sandboxes(limits: PythonSettings, concurrency: int | None, ranks: int) -> int:
     """For each of `ranks`. The output is a file of its own, as large as the disk at most."""
     each = (limits.memory_mb + 2 * limits.disk_mb) * 2**20
     return max(1, min(2 * (concurrency or MOST_SEQUENCES), psutil.virtual_memory().available // (ranks * each)))
 
 
-@dataclass(frozen=True)
-class _Done:
-    number: int
-    code: str
-    result: CallResult
-
-
 class Session:
     """Its sandbox starts at the first call that the cache lacks, and stays until `close`."""
 
-    def __init__(self, shared: Sandboxes, picture: Path | None, seed: int) -> None:
-        self._shared, self._picture, self._seed = shared, picture, seed
-        self._sandbox: Sandbox | None = None
-        self._has_place = False
-        self._done: list[_Done] = []
+    _sandbox: Sandbox | None = None
+    _has_place = False
+
+    def __init__(self, sandboxes: Sandboxes, picture: Path | None, seed: int) -> None:
+        self.sandboxes = sandboxes
+        self._picture = picture
+        self._seed = seed
+        self._history: dict[int, tuple[str, CallResult]] = {}
 
     async def call(self, number: int, code: str, key: bytes) -> CallResult:
         """Raises SandboxError, and caches nothing, if no sandbox starts."""
-        cache, own = self._shared.cache, None
-        if not (result := cache.get_result(key)):
+        cache = self.sandboxes.cache
+        result = cache.get_result(key)
+        own = None
+        if not result:
             warning = await self._restore()
             own = replace(await self._run(number, code), warning=warning)
-            if not (result := cache.get_result(key)):  # An equal puzzle may have come first.
-                cache.put_result(key, result := own)
+            result = cache.get_result(key)  # An equal puzzle may have come first.
+            if not result:
+                cache.put_result(key, own)
+                result = own
         if result != own:
             await self._stop()  # Its variables are not those that the model is told of.
         if not result.was_stopped:
-            self._done.append(_Done(number, code, result))
+            self._history[number] = code, result
         return result
 
     async def close(self) -> None:
@@ -78,19 +81,19 @@ class Session:
             await self._stop()
         finally:
             if self._has_place:
-                self._shared.places.release()
+                self.sandboxes.places.release()
 
     async def _restore(self) -> str:
         """Makes an interpreter ready. Returns a warning for the model, if earlier calls went another way this time."""
         changed = set()
         while not self._sandbox:
             await self._start()
-            for done in self._done:
-                again = await self._run(done.number, done.code)
-                if _seen(again) != _seen(done.result):
-                    changed.add(done.number)
+            for number, (code, result) in self._history.items():
+                again = await self._run(number, code)
+                if _seen(again) != _seen(result):
+                    changed.add(number)
                 if again.was_stopped:
-                    self._done.remove(done)
+                    del self._history[number]
                     break
         if not changed:
             return ""
@@ -100,7 +103,7 @@ class Session:
         )
 
     async def _start(self) -> None:
-        shared = self._shared
+        shared = self.sandboxes
         if not self._has_place:
             self._has_place = await shared.places.acquire()
         async with shared.starting:
@@ -119,7 +122,8 @@ class Session:
         return await asyncio.to_thread(_result, outcome)
 
     async def _stop(self) -> None:
-        sandbox, self._sandbox = self._sandbox, None
+        sandbox = self._sandbox
+        self._sandbox = None
         if sandbox:
             await sandbox.close()
 

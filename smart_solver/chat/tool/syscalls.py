@@ -49,7 +49,8 @@ def write_filter(descriptor: int) -> None:
     def add(name: str, *conditions: _Condition, action: int = ALLOW) -> None:
         number = library.seccomp_syscall_resolve_name(name.encode())
         if number >= 0:  # Or else this processor has no such call.
-            _check(library.seccomp_rule_add_array(context, action, number, len(conditions), _array(conditions)))
+            array = (_Condition * len(conditions))(*conditions)
+            _check(library.seccomp_rule_add_array(context, action, number, len(conditions), array))
 
     try:
         for name in " ".join(ALLOWED).split():
@@ -63,10 +64,6 @@ def write_filter(descriptor: int) -> None:
         _check(library.seccomp_export_bpf(context, descriptor))
     finally:
         library.seccomp_release(context)
-
-
-def _array(conditions: tuple[_Condition, ...]) -> ctypes.Array[_Condition]:
-    return (_Condition * len(conditions))(*conditions)
 
 
 def _check(status: int) -> None:

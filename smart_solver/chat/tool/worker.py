@@ -43,13 +43,15 @@ class Notebook(ImageShow.Viewer):
             raise ValueError("the picture to show is empty")
         layer = image.convert("RGBA") if image.has_transparency_data else image.convert("RGB")
         layer.thumbnail((self._orders["side"],) * 2)
-        self.shown.append(ground := Image.new("RGB", layer.size, "white"))
+        ground = Image.new("RGB", layer.size, "white")
         ground.paste(layer, mask=layer if layer.mode == "RGBA" else None)
+        self.shown.append(ground)
         return 1
 
     def run(self, number: int, code: str) -> str:
         """The error, if there is one."""
-        name, self.shown = f"call {number}", []
+        name = f"call {number}"
+        self.shown = []
         linecache.cache[name] = (len(code), None, code.splitlines(keepends=True), name)
         try:
             cell = ast.parse(code, name)
@@ -75,8 +77,8 @@ class Notebook(ImageShow.Viewer):
                 raise TypeError("show takes a PIL image, or an array of shape (height, width) or (height, width, 3)")
             if levels.dtype != np.uint8 or levels.max() <= 1:
                 levels = np.nan_to_num(levels.astype(np.float32))
-                low, high = min(0, levels.min()), levels.max()
-                levels = ((levels - low) * (255 / (high - low or 1))).round().astype(np.uint8)
+                levels -= min(0, levels.min())
+                levels = (levels * (255 / (levels.max() or 1))).round().astype(np.uint8)
             image = Image.fromarray(levels)
         self.show(image)
 
@@ -91,8 +93,10 @@ class Notebook(ImageShow.Viewer):
             errno.EFBIG: disk,
             errno.ENOSYS: f"The sandbox does not allow this. It has no network, and {ONE_PROCESS}.",
         }
-        cause = errno.ENOMEM if isinstance(error, MemoryError) else error.errno if isinstance(error, OSError) else None
-        if isinstance(error, RuntimeError) and "new thread" in str(error):
+        cause = error.errno if isinstance(error, OSError) else None
+        if isinstance(error, MemoryError):
+            cause = errno.ENOMEM
+        elif isinstance(error, RuntimeError) and "new thread" in str(error):
             cause = errno.ENOSYS
         return "".join(told.format(chain=False)) + notes.get(cause, "")
 
@@ -130,7 +134,8 @@ def main(channel: int) -> None:
             outgoing.writelines([json.dumps(header).encode(), b"\n", *(image.tobytes() for image in shown)])
             outgoing.flush()
 
-        limit(orders := json.loads(incoming.readline()))
+        orders = json.loads(incoming.readline())
+        limit(orders)
         size = orders["size"]
         notebook = Notebook(orders, size and Image.frombytes("RGB", size, incoming.read(3 * size[0] * size[1])))
         ImageShow.register(notebook, order=0)

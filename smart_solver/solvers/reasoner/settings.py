@@ -82,9 +82,8 @@ class ReasonerSettings(ChatSettings, SolverSettings):
         can_budget = self.server.engine == "vllm" and self.server.reasoning_parser
         if self.thinking_budget and self.starts_engine and not can_budget:
             yield "solver.thinking_budget needs a model in this process, or vllm with solver.server.reasoning_parser"
-        yield from self._tool_problems() if self.tools else ()
-
-    def _tool_problems(self) -> Iterator[str]:
+        if not self.tools:
+            return
         if self.tools != [NAME]:
             yield f"solver.tools: the only tool is {NAME}, as in solver.tools=[{NAME}]"
         if not self.is_served:

@@ -12,7 +12,7 @@ from smart_solver import migrations
 from smart_solver.chat.chat import Chat
 from smart_solver.chat.conversation import Ask, Message, Options, Reply, Request, opening_messages
 from smart_solver.chat.prompts import instruction_for
-from smart_solver.chat.tool.dialogue import Dialogue, converse, without_calls
+from smart_solver.chat.tool.dialogue import converse, without_calls
 from smart_solver.chat.tool.session import Sandboxes, most_sandboxes
 from smart_solver.data.experiments import withheld
 from smart_solver.data.folder import read_folder, write_folder
@@ -28,7 +28,8 @@ from smart_solver.solvers.reasoner.voting import Ballot, Sample
 
 log = logging.getLogger(__name__)
 
-RECALLED_CHARACTERS, SECOND_REPLY_TOKENS = 4000, 256
+RECALLED_CHARACTERS = 4000
+SECOND_REPLY_TOKENS = 256
 """The most that a model is shown of its first reply when it is asked again, and the most that it may then write."""
 FOLLOW_UP_TOKENS = 96
 """About what asking again adds to a prompt, with the shortest answer."""
@@ -137,17 +138,19 @@ class _Asker:
         if puzzle.options and not (self._reasons or config.is_served):
             request = replace(request, max_tokens=0)  # In this process the labels' likelihoods need no reply.
         if config.tools:
-            dialogue = await converse(ask, request, self._sandboxes, puzzle.picture if asked.picture else None)
+            request, turns, calls = await converse(
+                ask, request, self._sandboxes, puzzle.picture if asked.picture else None
+            )
+            sample = Sample(turns, calls=calls)
         else:
-            dialogue = Dialogue(request, [await ask(request)])
-        sample = Sample(dialogue.replies, calls=dialogue.calls)
+            sample = Sample([await ask(request)])
         reply = sample.turns[-1]
         self._read(sample, reply, puzzle, config.answer_pattern)
         is_cut_by_context = config.is_served and reply.cut and 0 < reply.completion_tokens < request.max_tokens
         room = reply.completion_tokens - FOLLOW_UP_TOKENS if is_cut_by_context else None
         has_no_room = config.server.context and len(sample.turns) == 1 and room is not None and room < 0
         if not (sample.probabilities or sample.answer or reply.failure or has_no_room):
-            sample.follow_up = await ask(self._follow_up(without_calls(dialogue.request), reply, puzzle, room))
+            sample.follow_up = await ask(self._follow_up(without_calls(request), reply, puzzle, room))
             self._read(sample, sample.follow_up, puzzle, None)
         return sample
 

@@ -17,7 +17,6 @@ from smart_solver.solvers.reasoner.finetune.settings import FinetuneSettings
 from smart_solver.solvers.reasoner.settings import ReasonerSettings
 from smart_solver.solvers.runner import Runner
 
-SAMPLING = "Sampling rationales"
 TEMPERATURE = 0.7
 """For a model that would answer greedily, since each attempt must be another."""
 ANSWER_TOKENS = 8
@@ -58,7 +57,8 @@ def _sample(
         for attempt in range(attempts):
             teacher.settings.seed = attempts * student.settings.seed + attempt
             lacking = [puzzle for puzzle in puzzles if not found[puzzle]]
-            for puzzle, prediction in zip(lacking, teacher.answer(lacking, title=SAMPLING), strict=True):
+            predictions = teacher.answer(lacking, title="Sampling rationales")
+            for puzzle, prediction in zip(lacking, predictions, strict=True):
                 if _is_right(prediction, puzzle) and not prediction.trace["reasoning_cut"]:
                     found[puzzle] = usable(LAST_LINE.sub("", prediction.trace["reasoning"]).rstrip("#* \n"))
             for chat in chats_of(teacher.settings):  # What is left may be nothing but puzzles that it always refuses.

@@ -15,7 +15,7 @@ from smart_solver.solvers.reasoner.settings import ReasonerSettings
 
 WEIGHTS, ADAPTER, RATIONALES = "chat", "adapter", "rationales.jsonl"
 """In a run: the name of training's weights, PEFT's folder, and what each training puzzle was given."""
-SAMPLING = (
+SAMPLING_SETTINGS = (
     *("max_tokens", "samples", "rotate", "temperature", "top_p", "top_k", "thinking_budget", "logprobs"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "answer_pattern"),
 )
@@ -68,7 +68,7 @@ class FinetuneSettings(ReasonerSettings):
 
     def inference_overrides(self) -> tuple[str, ...]:
         """How it samples and votes. The prompt stays the one that it was trained on."""
-        return ("seed", *(f"solver.{name}" for name in (*SAMPLING, "quantize")))
+        return ("seed", *(f"solver.{name}" for name in (*SAMPLING_SETTINGS, "quantize")))
 
     def fixed_in_training(self) -> tuple[str, ...]:
         return ("captions.enabled",)
@@ -76,7 +76,7 @@ class FinetuneSettings(ReasonerSettings):
     def keeps_weights(self, override: str) -> bool:
         """Where it reasons, only the voting leaves its rationales and its validation as they are."""
         name = override.partition("=")[0].removeprefix("solver.")
-        return name in (("samples", "rotate") if self.mode == "reason" else SAMPLING)
+        return name in (("samples", "rotate") if self.mode == "reason" else SAMPLING_SETTINGS)
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
