@@ -13,7 +13,7 @@ from smart_solver.evaluation.answers import read_answers
 from smart_solver.evaluation.scores import score
 from smart_solver.presets import load_settings
 from smart_solver.runs import Run
-from smart_solver.solvers.ensemble.mixing import combine
+from smart_solver.solvers.ensemble.solver import combine
 from tests.mock_server import completion, last_text
 from tests.test_scores import puzzle, said
 

@@ -17,9 +17,9 @@ from smart_solver.pipeline.job import load_and_check_job
 from smart_solver.presets import resolve_settings
 from smart_solver.puzzle import Detail, Prediction
 from smart_solver.runs import Run
+from smart_solver.solvers.enigma.learners import Answerer, Explainer
 from smart_solver.solvers.enigma.model import NO_PICTURE, Hop, contrastive
 from smart_solver.solvers.enigma.rationales import judge_support
-from smart_solver.solvers.enigma.stages import Answerer, Explainer
 from smart_solver.solvers.runner import Runner
 from tests import random_models
 from tests.checks import answer, assert_same_answers, batch_of, fit, python
@@ -45,8 +45,8 @@ def stages(enigma, tmp_path):
         solver.features.use(job.keys, *job.splits)
         solver.features.fill()
         solver.vit = solver.load_vit()
-        solver.explainer = solver.build(Explainer, "rationale", solver.vit)
-        solver.answerer = solver.build(Answerer, "answer", solver.vit)
+        solver.explainer = Explainer(solver, solver.vit)
+        solver.answerer = Answerer(solver, solver.vit)
         return solver
 
     return build

@@ -25,7 +25,7 @@ from smart_solver.presets import load_settings
 from smart_solver.puzzle import Prediction
 from smart_solver.runs import Run
 from smart_solver.runtime import hub
-from smart_solver.solvers.ensemble.mixing import combine, fit_weights
+from smart_solver.solvers.ensemble.solver import combine, fit_weights
 from smart_solver.solvers.reasoner.voting import Ballot, Sample
 from tests.mock_server import completion, last_text
 

@@ -13,7 +13,7 @@ NO_PICTURE = -1
 
 
 @dataclass(frozen=True)
-class Seen:
+class Visual:
     """Each source's `tokens` [batch, tokens, its width], and one `mask` [batch, all tokens] over them in order."""
 
     tokens: list[Tensor]
@@ -39,33 +39,41 @@ class Enigma(nn.Module):
 
     def __init__(self, t5: Any, widths: list[int], hops: int, heads: int) -> None:
         super().__init__()
-        self.t5, width = t5, t5.config.d_model
+        self.t5 = t5
+        width = t5.config.d_model
         self.projections = nn.ModuleList(nn.Linear(source, width) for source in widths)
         self.hops = nn.ModuleList(Hop(width, heads) for _ in range(hops if widths else 0))
         self.eval()
 
-    def encode(self, ids: Tensor, mask: Tensor, seen: Seen | None) -> Encoded:
+    def encode(self, ids: Tensor, mask: Tensor, visual: Visual | None) -> Encoded:
         """From the prompt's `ids` and `mask`, [batch, words]. A puzzle with no picture keeps T5's own reading."""
         text = fused = self.t5.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state
-        if seen is None:
+        if visual is None:
             return Encoded(text, mask)
-        picture, has_picture = self._project(seen), seen.mask.any(1, keepdim=True)
+        picture = self._project(visual)
+        has_picture = visual.mask.any(1, keepdim=True)
         for hop in self.hops:
-            fused = hop(fused, picture, seen.mask | ~has_picture)  # Attention to nothing is NaN.
+            fused = hop(fused, picture, visual.mask | ~has_picture)  # Attention to nothing is NaN.
         return Encoded(torch.where(has_picture[:, :, None], fused, text), mask)
 
-    def forward(self, ids: Tensor, mask: Tensor, seen: Seen, targets: Packed) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, ids: Tensor, mask: Tensor, visual: Visual, targets: Packed) -> tuple[Tensor, Tensor, Tensor]:
         """Each puzzle's loss on its one target [batch]; and its picture and text [batch, width], for `contrastive`."""
-        encoded, is_word = self.encode(ids, mask, seen), targets.owners == 0
+        states = self.encode(ids, mask, visual).states
+        is_word = targets.owners == 0
         starts = self.t5.prepare_decoder_input_ids_from_labels(targets.tokens.masked_fill(~is_word, -100))
-        reading = {"encoder_outputs": (encoded.states,), "attention_mask": encoded.mask, "use_cache": False}
-        output = self.t5(**reading, decoder_input_ids=starts, output_hidden_states=True)
+        output = self.t5(
+            encoder_outputs=(states,),
+            attention_mask=mask,
+            decoder_input_ids=starts,
+            use_cache=False,
+            output_hidden_states=True,
+        )
         losses = -log_likelihoods(output.logits, targets)[:, 0] / is_word.sum(1)
-        return losses, _mean(self._project(seen), seen.mask), _mean(output.decoder_hidden_states[-1], is_word)
+        return losses, _mean(self._project(visual), visual.mask), _mean(output.decoder_hidden_states[-1], is_word)
 
-    def _project(self, seen: Seen) -> Tensor:
+    def _project(self, visual: Visual) -> Tensor:
         return torch.cat(
-            [project(each.float()) for project, each in zip(self.projections, seen.tokens, strict=True)], 1
+            [project(each.float()) for project, each in zip(self.projections, visual.tokens, strict=True)], 1
         )
 
 

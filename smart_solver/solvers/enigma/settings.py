@@ -89,7 +89,8 @@ class EnigmaSettings(T5Settings):
             raise InputError("no puzzle has a rationale; set solver.write_rationales=true or solver.rationales=false")
 
     def notes(self, folder: Path) -> list[str]:
-        if not (written := folder / WRITTEN_RATIONALES).exists():
+        written = folder / WRITTEN_RATIONALES
+        if not written.exists():
             return []
         rate = 100 * fmean(json.loads(line)["supported"] for line in read_text(written).splitlines())
         return [f"It trained on model-written rationales, whose support rate is {rate:.1f}%."]

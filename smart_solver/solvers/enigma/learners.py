@@ -2,55 +2,46 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import T5ForConditionalGeneration
 
-from smart_solver.config import Settings
 from smart_solver.errors import InputError
-from smart_solver.features.store import FeatureStore
 from smart_solver.features.vit import VitTokens
 from smart_solver.puzzle import Prediction, Puzzle
 from smart_solver.runtime import hub
-from smart_solver.runtime.machine import Machine
 from smart_solver.runtime.memory import if_out_of_memory
-from smart_solver.solvers.enigma.model import NO_PICTURE, Enigma, Seen, contrastive
+from smart_solver.solvers.enigma.model import NO_PICTURE, Enigma, Visual, contrastive
 from smart_solver.solvers.enigma.settings import EnigmaSettings
 from smart_solver.solvers.t5.learner import Batch, T5Learner, option_probabilities
 from smart_solver.solvers.t5.network import t5_config
-from smart_solver.solvers.t5.prompts import Example, Prompter
+from smart_solver.solvers.t5.prompts import Example
 from smart_solver.solvers.t5.ranking import Encoded, pad
+from smart_solver.solvers.t5.solver import T5Solver
 
 
-class Stage(T5Learner):
-    """All of it is trained."""
+class EnigmaLearner(T5Learner):
+    """One of the two models, untrained. All of it learns."""
 
     model: Enigma
 
-    def __init__(
-        self,
-        name: str,
-        prompter: Prompter,
-        vit: VitTokens | None,
-        settings: Settings,
-        machine: Machine,
-        features: FeatureStore,
-    ) -> None:
-        super().__init__(name, vit, settings, machine, features)
-        self.prompter, self.config = prompter, cast(EnigmaSettings, settings.solver)
-        torch.manual_seed(settings.seed)
+    def __init__(self, solver: T5Solver[EnigmaSettings], vit: VitTokens | None) -> None:
+        super().__init__(self.name, vit, solver.settings, solver.machine, solver.features)
+        self.prompter = solver.prompter
+        self.config = solver.config
+        torch.manual_seed(self.settings.seed)
         sizes = t5_config(self.config.t5)
         if sizes.d_model % self.config.heads:
             raise InputError(f"solver.heads={self.config.heads}: must divide T5's width of {sizes.d_model}")
         self.t5 = hub.load_weights(T5ForConditionalGeneration, self.config.t5, config=sizes, dtype=torch.float32)
-        widths = [source.width for source in (vit, features.sam) if source]
+        widths = [source.width for source in (vit, self.features.sam) if source]
         with if_out_of_memory("solver.t5 does not fit; choose a smaller one"):
-            self.model = Enigma(self.t5, widths, self.config.hops, self.config.heads).to(machine.device)
+            self.model = Enigma(self.t5, widths, self.config.hops, self.config.heads).to(self.machine.device)
         self.trained = dict(self.model.named_parameters())
-        self.group_size = settings.train.batch_size if widths and self.config.contrastive else None
+        self.group_size = self.settings.train.batch_size if widths and self.config.contrastive else None
 
     def encode(self, batch: Batch) -> Encoded:
         inputs = self._inputs(batch)
@@ -69,20 +60,20 @@ class Stage(T5Learner):
             ]
         losses, pictures, texts, has_picture = map(torch.cat, zip(*outputs, strict=True))
         keys = [self.features.key(example.puzzle) for batch in batches for example in batch.examples]
-        identities = torch.tensor(list(map(keys.index, keys)), device=losses.device).masked_fill(
-            ~has_picture, NO_PICTURE
-        )
+        identities = torch.tensor(list(map(keys.index, keys)), device=losses.device)
+        identities[~has_picture] = NO_PICTURE
         return losses + self.config.contrastive * contrastive(pictures, texts, identities, self.config.temperature)
 
     def _forward(self, batch: Batch, _on_device: Tensor | None = None) -> tuple[Tensor, ...]:
         """`checkpoint` restores dropout's RNG only for the devices of its tensor arguments."""
-        ids, mask, seen = self._inputs(batch)
-        assert seen
+        ids, mask, visual = self._inputs(batch)
+        assert visual
         with self.machine.autocast():
-            return (*self.model(ids, mask, seen, self.targets(batch)), seen.mask.any(1))
+            return (*self.model(ids, mask, visual, self.targets(batch)), visual.mask.any(1))
 
-    def _inputs(self, batch: Batch) -> tuple[Tensor, Tensor, Seen | None]:
-        device, tokens, masks = self.machine.device, [], []
+    def _inputs(self, batch: Batch) -> tuple[Tensor, Tensor, Visual | None]:
+        device = self.machine.device
+        tokens, masks = [], []
         ids, mask = pad([example.prompt for example in batch.examples], device)
         if self.vit:
             tokens.append(self.vit.stack(batch.pictures))
@@ -91,45 +82,50 @@ class Stage(T5Learner):
         if batch.sam:
             tokens.append(batch.sam.tokens.to(device))
             masks.append(batch.sam.mask.to(device).bool())
-        return ids, mask, Seen(tokens, torch.cat(masks, dim=1)) if tokens else None
+        return ids, mask, Visual(tokens, torch.cat(masks, dim=1)) if tokens else None
 
 
-class Explainer(Stage):
-    """The `rationale` model."""
+class Explainer(EnigmaLearner):
+    """It writes a puzzle's rationale."""
+
+    name = "rationale"
 
     def prompts(self, puzzles: Sequence[Puzzle], captions: Sequence[str]) -> list[Example]:
         """Each example's one answer is the puzzle's rationale, up to `rationale_tokens`."""
-        prompter, limit = self.prompter, self.config.rationale_tokens
-        tails = prompter.encode(
-            [f"{prompter.ask(puzzle, prompter.options(puzzle)[0])} Solution:" for puzzle in puzzles]
-        )
+        prompter = self.prompter
+        asked = [f"{prompter.ask(puzzle, prompter.options(puzzle)[0])} Solution:" for puzzle in puzzles]
         targets = prompter.encode([prompter.spell(puzzle.rationale) for puzzle in puzzles])
-        examples = prompter.framed("", puzzles, captions, tails, [[(ids + prompter.end)[:limit]] for ids in targets])
+        answers = [[(ids + prompter.end)[: self.config.rationale_tokens]] for ids in targets]
+        examples = prompter.framed("", puzzles, captions, prompter.encode(asked), answers)
         return [replace(example, target=0) for example in examples]
 
-    def explain(self, batch: Batch) -> Iterator[tuple[str, bool]]:
-        """Each rationale, and whether the limit cut it."""
+    def explain(self, batch: Batch) -> Iterator[dict[str, Any]]:
+        """Each rationale, as a trace holds it."""
         rows = range(len(batch.examples))
         _, written = self.rank_and_write(batch, rows, self.config.rationale_tokens)
-        return (self.prompter.read_text(written[row]) for row in rows)
+        for row in rows:
+            text, cut = self.prompter.read_text(written[row])
+            yield {"rationale": text, "rationale_cut": cut}
 
 
-class Answerer(Stage):
-    """The `answer` model."""
+class Answerer(EnigmaLearner):
+    """It answers from a puzzle and its rationale."""
+
+    name = "answer"
 
     def prompts(self, puzzles: Sequence[Puzzle], captions: Sequence[str]) -> list[Example]:
-        """It also reads the puzzle's rationale. With no options, the one answer is the text."""
-        prompter, config = self.prompter, self.config
+        """With no options, the one answer is the text."""
+        prompter = self.prompter
         solution, answer = prompter.encode(["Solution:", "Answer:"])
         tails, answers = [], []
         for puzzle in puzzles:
             texts, values = prompter.options(puzzle)
             said = [prompter.ask(puzzle, texts), *map(prompter.spell, (puzzle.rationale, puzzle.answer_text or ""))]
             asked, rationale, text = prompter.encode(said)
-            tails.append(
-                asked + (solution + rationale[: config.rationale_tokens] if config.rationales else []) + answer
-            )
-            answers.append(values or [(text + prompter.end)[: config.answer_tokens]])
+            if self.config.rationales:
+                asked += solution + rationale[: self.config.rationale_tokens]
+            tails.append(asked + answer)
+            answers.append(values or [(text + prompter.end)[: self.config.answer_tokens]])
         return prompter.framed("", puzzles, captions, tails, answers)
 
     def answer(self, batch: Batch) -> Iterator[Prediction]:
@@ -144,5 +140,6 @@ class Answerer(Stage):
                     blank, generated=text, trace={"rule": "generate", "value_cut": cut} | example.caption_trace
                 )
             else:
-                found, trace = option_probabilities(example, scores[row]), {"rule": "rank"} | example.caption_trace
+                found = option_probabilities(example, scores[row])
+                trace = {"rule": "rank"} | example.caption_trace
                 yield replace(blank, choice=found.index(max(found)), probabilities=found, trace=trace)
