@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from smart_solver.chat import decoding
-from smart_solver.chat.conversation import Message, Options, Request, Turn, as_text, message
+from smart_solver.chat.conversation import GenerationOptions, Message, Request, Turn, as_text, message
 from smart_solver.chat.local import LocalChat
 from smart_solver.chat.rows import Row
 from smart_solver.config import Settings
@@ -240,7 +240,7 @@ def test_a_model_that_is_still_thinking_is_stopped_before_its_choice_is_read(cha
 
 
 def asking(max_tokens, text="Where?", **options):
-    return Request((Message("user", text),), max_tokens, options=Options(**options))
+    return Request((Message("user", text),), max_tokens, options=GenerationOptions(**options))
 
 
 def test_a_reply_arrives_while_its_batch_goes_on(chat_models):
@@ -296,7 +296,7 @@ def test_a_captioner_does_not_think(chat_models, perceive, puzzles, tmp_path, ca
     if not can_be_told:
         chat.processor.chat_template = chat.processor.chat_template.replace("enable_thinking is false", "false")
         chat.processor.save_pretrained(folder)
-    opening, [bridge] = chat.script(TURNS, Options(thinking=False))
+    opening, [bridge] = chat.script(TURNS, GenerationOptions(thinking=False))
     assert opening.endswith("</think>\n\n") and chat.processor.decode(bridge).endswith("</think>\n\n")
 
     (features := perceive(f"captions.model={folder}", puzzles=puzzles[:1])).fill()

@@ -230,7 +230,7 @@ def test_a_job_whose_first_replies_are_useless_stops_and_later_asks_again(ask, m
 
 
 def test_a_useless_reply_that_arrives_while_the_job_stops_is_not_kept(ask, mock, puzzles, monkeypatch):
-    """The last puzzle's first reply is held back until the circuit breaker has tripped, and the job's end until it is read."""
+    """The last puzzle's first reply is held back until the breaker trips, and the job's end until it is read."""
     many = [replace(puzzle, question=f"Puzzle {number}?") for number, puzzle in enumerate(puzzles[:16])]
     is_read, cancel = threading.Event(), chat._Job._cancel
 

@@ -65,7 +65,7 @@ class Message:
 
 
 @dataclass(frozen=True)
-class Options:
+class GenerationOptions:
     """How a reply is generated, beyond its temperature. None leaves a matter to the model's own generation config."""
 
     top_k: int | None = None
@@ -104,7 +104,7 @@ class Request:
     temperature: float | None = 0
     top_p: float | None = 1
     seed: int = 0
-    options: Options = Options()
+    options: GenerationOptions = GenerationOptions()
 
     @property
     def pictures(self) -> list[LazyPicture]:

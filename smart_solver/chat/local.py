@@ -13,7 +13,16 @@ from transformers import AutoModelForImageTextToText, BatchFeature
 
 from smart_solver.chat.adapters import load_adapter, load_processor
 from smart_solver.chat.attention import packing_tower, use_grouped_queries, use_packed_windows
-from smart_solver.chat.conversation import LazyPicture, Message, Options, Reply, Request, Turn, as_text, message
+from smart_solver.chat.conversation import (
+    GenerationOptions,
+    LazyPicture,
+    Message,
+    Reply,
+    Request,
+    Turn,
+    as_text,
+    message,
+)
 from smart_solver.chat.decoding import CPU_PROMPTS, GPU_PROMPTS, Decoder, Prompts, Sampling
 from smart_solver.chat.rows import Row
 from smart_solver.config import Quantize
@@ -29,7 +38,7 @@ CUE_TOKENS = 32
 REPLY_MARK = "<the-reply>"
 """Stands for a reply while the template is rendered. `as_text` keeps it out of any prompt."""
 END_OF_THOUGHTS = "\n</think>\n\n"
-NO_OPTIONS = Options()
+NO_OPTIONS = GenerationOptions()
 
 
 class LocalChat:
@@ -69,7 +78,7 @@ class LocalChat:
         self,
         pictures: Sequence[LazyPicture],
         turns: Sequence[Turn],
-        options: Options = NO_OPTIONS,
+        options: GenerationOptions = NO_OPTIONS,
         before: Sequence[Message] = (),
     ) -> Iterator[tuple[int, list[Reply]]]:
         """Each picture's position with the greedy reply to each turn. `before` and the earlier turns are history."""
@@ -148,7 +157,9 @@ class LocalChat:
         opening, cue = self.up_to_answer(request.messages, request.options)
         return opening if request.max_tokens else opening + cue
 
-    def up_to_answer(self, messages: Sequence[Message], options: Options, rationale: str = "") -> tuple[str, str]:
+    def up_to_answer(
+        self, messages: Sequence[Message], options: GenerationOptions, rationale: str = ""
+    ) -> tuple[str, str]:
         """The text before the reply, and the reply as far as `Answer:`."""
         opening = self._render(list(map(self._templated, messages)), options)
         space = "" if opening[-1].isspace() else " "
@@ -202,7 +213,7 @@ class LocalChat:
         return set(stops) if isinstance(stops, list) else {self.processor.tokenizer.eos_token_id, stops} - {None}
 
     def script(
-        self, turns: Sequence[Turn], options: Options = NO_OPTIONS, before: Sequence[Message] = ()
+        self, turns: Sequence[Turn], options: GenerationOptions = NO_OPTIONS, before: Sequence[Message] = ()
     ) -> tuple[str, list[list[int]]]:
         """The text before the first reply, and the tokens that the template puts between each reply and the next."""
         first, *later = (self.as_text(turn.prompt) for turn in turns)
@@ -218,7 +229,7 @@ class LocalChat:
         pictures = [{"type": "image"}] if said.picture else []
         return message(said.role, self.as_text(said.text), *pictures)
 
-    def _render(self, messages: list[dict[str, Any]], options: Options) -> str:
+    def _render(self, messages: list[dict[str, Any]], options: GenerationOptions) -> str:
         # The processor warns of an argument that its template does not use.
         template = str(self.processor.chat_template)
         used = {name: value for name, value in options.template_arguments.items() if name in template}

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from smart_solver import migrations
-from smart_solver.chat.conversation import CallResult, Message, Options, Reply, Request
+from smart_solver.chat.conversation import CallResult, GenerationOptions, Message, Reply, Request
 from smart_solver.chat.recipe import chat_recipe, chat_store, may_be_vllm
 from smart_solver.config import ChatSettings, Settings
 from smart_solver.runtime.cache import digest
@@ -20,7 +20,7 @@ class ReplyCache:
 
     def __init__(self, chat: ChatSettings, settings: Settings, precision: str) -> None:
         self._store = chat_store("replies", chat_recipe(chat, settings, precision), chat, settings.cache.dir)
-        self._defaults = Options.of(type(chat)())
+        self._defaults = GenerationOptions.of(type(chat)())
         self._is_vllm = may_be_vllm(chat, settings.cache.dir)
 
     @contextmanager

@@ -10,7 +10,16 @@ from pathlib import Path
 from typing import Any, Self
 
 from smart_solver.chat.chat import Chat
-from smart_solver.chat.conversation import Ask, LazyPicture, Message, Options, Reply, Request, Turn, opening_messages
+from smart_solver.chat.conversation import (
+    Ask,
+    GenerationOptions,
+    LazyPicture,
+    Message,
+    Reply,
+    Request,
+    Turn,
+    opening_messages,
+)
 from smart_solver.chat.recipe import chat_recipe, chat_store
 from smart_solver.config import CaptionSettings, Settings
 from smart_solver.features.filling import Entries, Feature
@@ -53,7 +62,7 @@ class Captions(Feature):
     def __init__(self, settings: Settings, machine: Machine) -> None:
         self._settings, self._config, self._machine = settings, settings.captions, machine
         self.chat = Chat(self._config, settings, machine)
-        self._options = Options.of(self._config)
+        self._options = GenerationOptions.of(self._config)
         self._recipe = caption_recipe(settings, machine)
         store = chat_store("captions", self._recipe, self._config, settings.cache.dir)
         super().__init__(store, machine.ranks.sharing(self._config))
@@ -183,7 +192,7 @@ def caption_recipe(settings: Settings, machine: Machine) -> dict[str, Any]:
     captions = settings.captions
     turns = [asdict(turn) for turn in caption_turns(captions)]
     system = {"system_prompt": captions.system_prompt} if captions.system_prompt else {}
-    changed = Options.of(captions).changed_from(Options.of(CaptionSettings()))
+    changed = GenerationOptions.of(captions).changed_from(GenerationOptions.of(CaptionSettings()))
     return chat_recipe(captions, settings, machine.precision) | {"turns": turns} | system | changed
 
 

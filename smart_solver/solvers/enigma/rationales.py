@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from smart_solver.chat.chat import Chat
-from smart_solver.chat.conversation import Ask, Options, Reply, Request, opening_messages
+from smart_solver.chat.conversation import Ask, GenerationOptions, Reply, Request, opening_messages
 from smart_solver.chat.prompts import prompt_for
 from smart_solver.errors import InputError
 from smart_solver.features.filling import Entries, fill_together
@@ -72,7 +72,7 @@ def _write(puzzles: Sequence[Puzzle], solver: Solver[EnigmaSettings]) -> list[Pu
     async def explain(puzzle: Puzzle, ask: Ask) -> Reply:
         asked = solver.features.shown(_prompt(puzzle), puzzle, captions.picture_size)
         messages = *opening_messages(captions), asked
-        request = Request(messages, solver.config.rationale_tokens, options=Options.of(captions))
+        request = Request(messages, solver.config.rationale_tokens, options=GenerationOptions.of(captions))
         return await (chat.prose(ask, request) if captions.is_served else ask(request))
 
     texts = [""] * len(own)

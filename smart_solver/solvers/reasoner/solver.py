@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from smart_solver import migrations
 from smart_solver.chat.chat import Chat
-from smart_solver.chat.conversation import Ask, Message, Options, Reply, Request, opening_messages
+from smart_solver.chat.conversation import Ask, GenerationOptions, Message, Reply, Request, opening_messages
 from smart_solver.chat.prompts import instruction_for
 from smart_solver.chat.tool.dialogue import converse, without_calls
 from smart_solver.chat.tool.session import Sandboxes, most_sandboxes
@@ -196,7 +196,7 @@ class _Asker:
 
 def _opening_request(config: ReasonerSettings, messages: tuple[Message, ...]) -> Request:
     """What all requests share. Sampling that is not set is left to a server, or read from a local model's config."""
-    options = Options.of(config)
+    options = GenerationOptions.of(config)
     greedy = Request(messages, config.max_tokens, options=replace(options, top_k=None))
     temperature = config.temperature
     top_p = config.top_p

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from transformers import BatchFeature
 
-from smart_solver.chat.conversation import Options, Request, Turn
+from smart_solver.chat.conversation import GenerationOptions, Request, Turn
 from smart_solver.chat.local import LocalChat, encode
 from smart_solver.config import Settings
 from smart_solver.errors import InputError
@@ -75,7 +75,7 @@ class ChatLearner(Learner[Example, Batch]):
     ) -> None:
         self._config, self._seed, self._machine, self._features = config, settings.seed, machine, features
         self._held_out = set(held_out)
-        self._options = replace(Options.of(config), top_k=None)
+        self._options = replace(GenerationOptions.of(config), top_k=None)
         chat = LocalChat(config.model, machine, config.batch_size, config.quantize)
         self.chat = chat
         fit_tile(chat.processor, chat.model.config, config.picture_size)
