@@ -22,13 +22,11 @@ from smart_solver.errors import InputError
 from smart_solver.evaluation import latex, tables
 from smart_solver.evaluation.answers import read_answers
 from smart_solver.evaluation.asked import Selection
-from smart_solver.evaluation.baselines import baselines
-from smart_solver.evaluation.comparison import compare
-from smart_solver.evaluation.estimator import Estimator
+from smart_solver.evaluation.estimator import Estimator, baselines
 from smart_solver.evaluation.formats import Gain, Table
 from smart_solver.evaluation.published import PUBLISHED, TEXT_SUBSET, published_for
 from smart_solver.evaluation.scope import Scope
-from smart_solver.evaluation.scores import score
+from smart_solver.evaluation.scores import compare, score
 from smart_solver.puzzle import LETTERS, Skill
 from smart_solver.report import figure
 from tests.test_scores import puzzle, said

@@ -18,15 +18,14 @@ from PIL import Image
 
 from smart_solver.data.sources import read_puzzles
 from smart_solver.evaluation.answers import read_answers
-from smart_solver.evaluation.comparison import compare
 from smart_solver.evaluation.controls import effect
 from smart_solver.evaluation.metrics import answer_text
-from smart_solver.evaluation.scores import Control, score
+from smart_solver.evaluation.scores import Control, compare, score
 from smart_solver.evaluation.tables import breakdown_table, score_table
 from smart_solver.puzzle import LETTERS, Prediction, Puzzle, Skill
 from smart_solver.report import cards, downloads, facts
 from smart_solver.report import page as report_page
-from smart_solver.report.inputs import Origin, OtherRun
+from smart_solver.report.facts import Origin, OtherRun
 from smart_solver.report.page import write_report
 from smart_solver.runtime.pictures import png_url, thumbnail_url
 

@@ -7,10 +7,9 @@ from hypothesis import strategies as st
 from smart_solver.errors import InputError
 from smart_solver.evaluation import maths
 from smart_solver.evaluation.answers import read_answers, write_predictions, write_submission
-from smart_solver.evaluation.comparison import compare
 from smart_solver.evaluation.intervals import verdict
 from smart_solver.evaluation.metrics import is_right
-from smart_solver.evaluation.scores import score
+from smart_solver.evaluation.scores import compare, score
 from smart_solver.evaluation.values import nearest_option, same_value
 from smart_solver.puzzle import Prediction, Puzzle, Skill
 from tests.reply_cases import DIFFERENT, EQUAL

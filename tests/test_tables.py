@@ -6,10 +6,9 @@ import io
 import pytest
 
 from smart_solver.evaluation import tables
-from smart_solver.evaluation.comparison import compare
 from smart_solver.evaluation.formats import Gain, Table
 from smart_solver.evaluation.intervals import Estimate
-from smart_solver.evaluation.scores import score
+from smart_solver.evaluation.scores import compare, score
 from smart_solver.puzzle import Skill
 from tests.test_scores import puzzle, said
 

@@ -39,12 +39,12 @@ from smart_solver.runtime.files import user_path
 from smart_solver.runtime.processes import is_lead
 
 OWN = "the answers' own"
-Answers = Annotated[Path, Argument(metavar="RUN_OR_FILE", help="A run's folder, or a file of answers.")]
+RunOrFile = Annotated[Path, Argument(metavar="RUN_OR_FILE", help="A run's folder, or a file of answers.")]
 OwnData = Annotated[Path | None, Option(help=PATH_HELP, show_default=OWN)]
 OwnSplit = Annotated[str | None, Option(help="train, val, test, all, or a set's own.", show_default=f"{OWN}, or test")]
 OwnScheme = Annotated[Scheme | None, Option(help="How the puzzles are split.", show_default=f"{OWN}, or puzzle")]
 FIELD_HELP = "The file's column for id, choice, answer or reply. Repeat it."
-Fields = Annotated[list[str] | None, Option("--field", metavar="OURS=THEIRS", help=FIELD_HELP)]
+FieldsOption = Annotated[list[str] | None, Option("--field", metavar="OURS=THEIRS", help=FIELD_HELP)]
 FigureOption = Annotated[Path | None, Option(help="Also draw the table, in a .pdf, .svg or .png file.")]
 RuleOption = Annotated[Rule, Option(help="How raw replies are read: `nearest` takes a number to the nearest option.")]
 Subset = Annotated[bool, Option("--subset", help="Count only the puzzles that every file has a line for.")]
@@ -70,11 +70,11 @@ def predict(
 
 @stage()
 def score(
-    answers: Answers,
+    answers: RunOrFile,
     data: OwnData = None,
     split: OwnSplit = None,
     scheme: OwnScheme = None,
-    fields: Fields = None,
+    fields: FieldsOption = None,
     rule: RuleOption = "strict",
     subset: Subset = False,
     text: Annotated[
@@ -102,7 +102,7 @@ def score(
 
 @stage()
 def report(
-    run: Answers,
+    run: RunOrFile,
     overrides: Overrides = None,
     out: Annotated[Path | None, Option(help="The HTML file.", show_default="RUN/report.html, or FILE.html")] = None,
     against: Annotated[Path | None, Option(help="A second run or file, to show beside it.")] = None,
@@ -110,7 +110,7 @@ def report(
     data: OwnData = None,
     split: OwnSplit = None,
     scheme: OwnScheme = None,
-    fields: Fields = None,
+    fields: FieldsOption = None,
     rule: RuleOption = "strict",
     subset: Subset = False,
     shuffle: Annotated[bool, Option("--shuffle", help="Answer again with the pictures shuffled.")] = False,
@@ -171,7 +171,8 @@ def ablate(
     format: FormatOption = None,
 ) -> None:
     """Train and compare the rows of the paper's table, or variations of your own."""
-    out, draw = out or Path(f"{default_run(config)}-ablation"), figure_writer(figure)
+    out = out or Path(f"{default_run(config)}-ablation")
+    draw = figure_writer(figure)
     table = pipeline.ablate(config, out, overrides or (), vary or (), seeds, folds, "all_gpus", split).table(by)
     _print(table, format)
     if is_lead():
@@ -181,18 +182,16 @@ def ablate(
 
 def show_score(score: Score, roots: bool = True) -> None:
     """The score by group, then overall beside its baselines."""
-    rows: list[list[Cell]] = [
-        [title, score.estimate(metric), None, None] for metric, title in tables.shown_metrics(score).items()
-    ]
+    rows: list[list[Cell]] = [[title, score.estimate(metric)] for metric, title in tables.shown_metrics(score).items()]
     if score.category_mean is not None:
-        rows.append(["Mean of the eight categories", score.category_mean, None, None])
+        rows.append(["Mean of the eight categories", score.category_mean])
     for name, found in score.baselines.items():
         rows.append([f"Baseline: {name}", found["accuracy"], *tables.against_baseline(found["gain"], "this run")])
     shown = [by for by in GROUPS_OF if getattr(score, f"by_{by}") and (roots or by != "root")]
     for by in shown:
         _show(tables.breakdown_table(score, by), with_notes=False)
     notes = tables.notes(score) + tables.score_notes(score, shown)
-    _show(Table(["", "Score", "Gain on the baseline", "Verdict"], rows, notes).without_empty_columns())
+    _show(Table(["", "Score", "Gain on the baseline", "Verdict"], rows, notes))
     if usage := tables.usage_note(score):
         say(f"Tokens: {usage}.")
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
 
@@ -24,22 +24,22 @@ ENDINGS = ("finish_reason", "stop_reason", "finishreason", "done_reason")
 INNER_ENDINGS = ("choices.0.finish_reason", "choices.0.stop_reason", "incomplete_details.reason")
 CUT = ("length", "max_tokens", "max_output_tokens", "model_length")
 """What servers and tools say, under those names, of a reply that its token limit ended."""
-OWN_KEYS = {"source", "id", "choice", "probabilities", "generated", "trace"}
-ID_ADVICE = "; name the one that holds ids with --field id=COLUMN"
+OWN_KEYS = ("source", "id", "choice", "probabilities", "generated", "trace")
 MOST_PROBLEMS = 10
-HEAD_LINES, HEAD_WIDTH = 20, 4096
+HEAD_LINES = 20
+HEAD_WIDTH = 4096
 
 
-class _Details(msgspec.Struct):
+class _Details(TypedDict, total=False):
     """The optional keys of a prediction."""
 
-    source: str | None = None
-    probabilities: tuple[Annotated[float, msgspec.Meta(ge=0, le=1.001)], ...] | None = None
-    generated: str | None = None
-    trace: dict[str, Any] | None = None
-    fingerprint: str | None = None
-    asked: dict[str, Any] | None = None
-    made_by: dict[str, str] | None = None
+    source: str | None
+    probabilities: tuple[Annotated[float, msgspec.Meta(ge=0, le=1.001)], ...] | None
+    generated: str | None
+    trace: dict[str, Any] | None
+    fingerprint: str | None
+    asked: dict[str, Any] | None
+    made_by: dict[str, str] | None
 
 
 def write_predictions(path: Path, predictions: Iterable[Prediction]) -> None:
@@ -64,7 +64,7 @@ def require_replaceable(path: Path, kind: Literal["predictions", "submission"]) 
     with contextlib.suppress(InputError):
         if _head(path).startswith("{") and _is_submission(path) == (kind == "submission"):
             keys = [values.keys() for _, values, _ in read_records(path)]
-            if all(own == {"id", "answer"} if kind == "submission" else own >= OWN_KEYS for own in keys):
+            if all(own == {"id", "answer"} if kind == "submission" else own >= set(OWN_KEYS) for own in keys):
                 return
     raise InputError(f"{path}: exists and is not our own {kind}, so it is left alone; choose another --out")
 
@@ -79,18 +79,20 @@ def read_answers(path: Path, fields: Mapping[str, str] | None = None) -> list[Pr
     is_sheet = path.suffix.lower() in SHEET_SUFFIXES and not _head(path).startswith(("{", "["))
     predictions: list[Prediction] = []
     problems: dict[str, str] = {}  # The first place of each cause, as a wrong column is wrong on every line.
-    asked = made_by = None
+    earlier: dict[str, Any] = {}
     for place, values, fault in _records(path, fields):
         try:
             if fault:
                 raise ValueError(fault)
             kind = _kind(values, fields, is_submission)
             # In other people's files, or as a spreadsheet's text, a column need not mean what ours does.
-            details = _details(values) if kind == "choice" and not (fields or is_sheet) else _Details()
+            details = _details(values) if kind == "choice" and not (fields or is_sheet) else {}
             if is_sheet and not fields:
-                details.generated = values.get("generated") or None
-            details.asked = asked = asked if details.asked == asked else details.asked  # One copy for all the lines.
-            details.made_by = made_by = made_by if details.made_by == made_by else details.made_by
+                details["generated"] = values.get("generated") or None
+            for key in ("source", "asked", "made_by"):
+                if key in details and details[key] == earlier.get(key):
+                    details[key] = earlier[key]  # One copy serves all the lines.
+            earlier = details
             predictions.append(_prediction(values, fields, kind, details))
         except ValueError as error:
             problems.setdefault(str(error), f"{place}: {error}")
@@ -103,10 +105,9 @@ def read_answers(path: Path, fields: Mapping[str, str] | None = None) -> list[Pr
 
 def to_line(prediction: Prediction) -> str:
     """The prediction as JSON, without a line end."""
-    entry = {name: getattr(prediction, name) for name in ("source", "id", "choice", "probabilities", "generated")}
-    entry["trace"] = dict(prediction.trace)
+    record = [key for key in ("fingerprint", "asked", "made_by") if getattr(prediction, key)]
     return json.dumps(
-        entry | {name: value for name in ("fingerprint", "asked", "made_by") if (value := getattr(prediction, name))}
+        {key: getattr(prediction, key) for key in (*OWN_KEYS, *record)} | {"trace": dict(prediction.trace)}
     )
 
 
@@ -118,16 +119,20 @@ def from_line(line: str) -> Prediction:
 
 def _records(path: Path, fields: Mapping[str, str]) -> Iterator[Record]:
     """Without a submission's header item. The first whole record must have an id, and some record each of `fields`."""
-    id_column, first = fields.get("id", "id"), None
-    if len(named := [kind for kind in KINDS if kind in fields]) > 1:
+    id_column = fields.get("id", "id")
+    named = [kind for kind in KINDS if kind in fields]
+    if len(named) > 1:
         raise InputError(f"--field: name either {' or '.join(named)}, not both")
     absent = [fields[kind] for kind in named]
+    first = None
     for record in read_records(path, [id_column], id_column, fields.get("records", "")):
         values = record.values
         if first is None and not record.fault:
             first = record
             if id_column not in values and cell(values, id_column) is None:
-                raise _missing(first, id_column, "" if "id" in fields else ID_ADVICE)
+                raise _missing(
+                    first, id_column, "" if "id" in fields else "; name the one that holds ids with --field id=COLUMN"
+                )
             if all(str(value).strip().lower() == name for name, value in values.items()):
                 continue
         absent = [name for name in absent if name not in values and cell(values, name) is None]
@@ -143,10 +148,11 @@ def _missing(record: Record, column: str, advice: str) -> MissingColumnError:
 def _is_cut(values: Mapping[str, Any], column: str) -> bool:
     """By what is said nearest to the reply: beside it, or in an object around it."""
     steps = [] if column in values else column.split(".")[:-1]
+    names = (*ENDINGS, *INNER_ENDINGS) if steps else ENDINGS
     for depth in range(len(steps), -1, -1):
-        names = (*ENDINGS, *INNER_ENDINGS) if steps else ENDINGS
         for name in names:
-            if isinstance(ending := cell(values, ".".join([*steps[:depth], name])), str):
+            ending = cell(values, ".".join([*steps[:depth], name]))
+            if isinstance(ending, str):
                 return ending.lower() in CUT
     return False
 
@@ -165,38 +171,31 @@ def _kind(values: Mapping[str, Any], fields: Mapping[str, str], is_submission: b
     raise ValueError(f'expected "id" with "choice" or "reply", and found {_names(values)}; {advice}')
 
 
-def _prediction(values: Mapping[str, Any], fields: Mapping[str, str], kind: str, details: _Details) -> Prediction:
-    name, given = cell(values, fields.get("id", "id")), cell(values, fields.get(kind, kind))
+def _prediction(values: Mapping[str, Any], fields: Mapping[str, str], kind: str, details: dict[str, Any]) -> Prediction:
+    name = cell(values, fields.get("id", "id"))
     if type(name) not in (str, int, float) or name == "":
         raise ValueError("the id must be text or a number")
+    column = fields.get(kind, kind)
+    given = cell(values, column)
     if given != given:  # NaN, which pandas writes for a missing value.
         given = None
-    trace = {sys.intern(key): value for key, value in (details.trace or {}).items()}
+    trace = {sys.intern(key): value for key, value in details.get("trace", {}).items()}
     if kind == "choice":
         choice = _choice(given)
     elif isinstance(given, list | dict):
-        raise ValueError(f"the {kind} must be text; reach inside it as in --field {kind}={fields.get(kind, kind)}.0")
+        raise ValueError(f"the {kind} must be text; reach inside it as in --field {kind}={column}.0")
     else:
         trace[kind] = "" if given is None else str(given)
         choice = letter_index(trace[kind]) if kind == "answer" else None
-        if kind == "reply" and _is_cut(values, fields.get(kind, kind)):
+        if kind == "reply" and _is_cut(values, column):
             trace["replies_cut"] = 1
-    return Prediction(
-        source=details.source and sys.intern(details.source),
-        id=name if isinstance(name, str) else plain_id(name),
-        choice=choice,
-        probabilities=details.probabilities or (),
-        generated=details.generated,
-        trace=trace,
-        fingerprint=details.fingerprint or "",
-        asked=details.asked,
-        made_by=details.made_by,
-    )
+    details = {"source": None} | details | {"trace": trace}
+    return Prediction(id=name if isinstance(name, str) else plain_id(name), choice=choice, **details)
 
 
-def _details(values: Mapping[str, Any]) -> _Details:
+def _details(values: Mapping[str, Any]) -> dict[str, Any]:
     try:
-        return msgspec.convert(values, _Details)
+        return {key: value for key, value in msgspec.convert(values, _Details).items() if value is not None}
     except msgspec.ValidationError as error:
         raise ValueError(str(error).replace("`$.", "`")) from error
 
@@ -204,15 +203,16 @@ def _details(values: Mapping[str, Any]) -> _Details:
 def _choice(given: object) -> int | None:
     if given is None or type(given) is int:
         return given
-    if type(given) in (str, float):
-        if not (text := plain_id(given)):
-            return None
+    shown = ""
+    if isinstance(given, str | float):
+        text = plain_id(given)
         with contextlib.suppress(ValueError):
-            if (number := float(text)).is_integer():
-                return int(number)
-        if (letter := letter_index(text)) is not None:
+            if float(text).is_integer():
+                return int(float(text))
+        letter = letter_index(text)
+        if letter is not None or not text:
             return letter
-    shown = f" {given!r:.40}" if isinstance(given, str | float) else ""
+        shown = f" {given!r:.40}"
     raise ValueError(f"the choice{shown} is not an index from 0, a letter or null; raw text is read as a reply")
 
 

@@ -76,7 +76,8 @@ def with_record(
     """The predictions, each with the fingerprint of its puzzle as the data has it, and the record of all of them."""
     puzzles = [puzzle.as_given for puzzle in puzzles]
     seen = (puzzle for puzzle, prediction in zip(puzzles, predictions, strict=True) if not is_blind(prediction))
-    pictures, asked = picture_hashes(seen, keys), None
+    pictures = picture_hashes(seen, keys)
+    asked = None
     if selection:
         chosen_by = {name: value for name, value in msgspec.structs.asdict(selection).items() if value is not None}
         asked = {"puzzles": len(puzzles), "digest": _digest(puzzles), **chosen_by}
@@ -98,7 +99,8 @@ def require_unchanged(
     recorded = [(puzzle, prediction) for puzzle, prediction in found if prediction.fingerprint]
     seen = [puzzle for puzzle, each in recorded if puzzle and not is_blind(each)]
     pictures = picture_hashes(seen, indexed_keys(seen, cache_dir))
-    faults, unchecked = defaultdict(list), 0
+    faults = defaultdict(list)
+    unchecked = 0
     for puzzle, prediction in recorded:
         text, _, picture = prediction.fingerprint.partition("-")
         if not puzzle:
@@ -128,17 +130,20 @@ def asked_puzzles(
 ) -> list[Puzzle]:
     """All that were asked, with those whose lines are gone: dropping wrong answers must not raise a score."""
     asked = {puzzle.id: puzzle for puzzle, _ in found if puzzle}
-    records = {id(prediction.asked): prediction.asked for _, prediction in found if prediction.asked}
-    lines: dict[str, set[str]] = defaultdict(set)
+    records = {}
+    lines = defaultdict(set)
     for _, prediction in found:
         if prediction.asked:
-            lines[str(prediction.asked.get("digest"))].add(prediction.id)
-    for digest, record in {str(record.get("digest")): record for record in records.values()}.items():
+            digest = str(prediction.asked.get("digest"))
+            records[digest] = prediction.asked
+            lines[digest].add(prediction.id)
+    for digest, record in records.items():
         if len(lines[digest]) == record.get("puzzles"):
             continue
-        chosen = _selection(record).choose(puzzles, path)
-        candidates = (chosen, [puzzle for puzzle in chosen if puzzle.options])
-        if not (whole := next((each for each in candidates if _digest(each) == digest), None)):
+        whole = _selection(record).choose(puzzles, path)
+        if _digest(whole) != digest:  # A solver that needs options is asked only the puzzles that have some.
+            whole = [puzzle for puzzle in whole if puzzle.options]
+        if _digest(whole) != digest:
             raise InputError(
                 f"some of the answers' lines are gone, and {path} does not give the puzzles that were asked"
             )
@@ -154,7 +159,8 @@ def _selection(record: Mapping[str, Any]) -> Selection:
 
 
 def _fingerprint(puzzle: Puzzle, pictures: Mapping[Path | None, str]) -> str:
-    text, picture = text_hash(puzzle)[:DIGITS], pictures.get(puzzle.picture)
+    text = text_hash(puzzle)[:DIGITS]
+    picture = pictures.get(puzzle.picture)
     return f"{text}-{picture[:DIGITS]}" if picture else text
 
 

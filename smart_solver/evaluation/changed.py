@@ -1,7 +1,5 @@
 """How an answer to a changed puzzle says what it was asked, so that it is scored beside the plain answers."""
 
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import replace
 
 from smart_solver.evaluation.values import nearest_option
@@ -29,13 +27,18 @@ def labelled(prediction: Prediction, puzzle: Puzzle, shown: Puzzle) -> Predictio
     return replace(prediction, choice=choice, probabilities=probabilities, trace=trace | {"rule": "nearest"})
 
 
-def changes_of(prediction: Prediction | None) -> list[str]:
+def trace_list(prediction: Prediction, key: str) -> list[str]:
     """A trace may be anyone's, so only a list counts."""
-    changes = prediction.trace.get("changes") if prediction else None
-    return list(map(str, changes)) if isinstance(changes, list) else []
+    listed = prediction.trace.get(key)
+    return list(map(str, listed)) if isinstance(listed, list) else []
 
 
-def is_blind(prediction: Prediction | None) -> bool:
+def changes_of(prediction: Prediction) -> list[str]:
+    """How its puzzle was changed."""
+    return trace_list(prediction, "changes")
+
+
+def is_blind(prediction: Prediction) -> bool:
     """Whether it was given with neither the picture nor its caption."""
     return {"no picture", "no caption"} <= set(changes_of(prediction))
 
@@ -48,8 +51,3 @@ def as_asked(puzzle: Puzzle, prediction: Prediction) -> Puzzle:
     options = tuple(map(str, options))
     answer = options.index(puzzle.answer_text) if puzzle.answer_text in options else None
     return puzzle.as_given.changed(*changes_of(prediction), options=options, answer=answer)
-
-
-def count_changes(predictions: Iterable[Prediction | None]) -> dict[str, int]:
-    """How many puzzles had each change."""
-    return dict(Counter(change for prediction in predictions for change in changes_of(prediction)))

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 
-from smart_solver.evaluation.naming import LABELLED, REASONS, RETRACTION, Options, Unread, said_in
+from smart_solver.evaluation.naming import LABELLED, REASONS, RETRACTION, OptionMatcher, Unread, said_in
 from smart_solver.evaluation.notation import POWER
+from smart_solver.evaluation.statements import Statement, find_statements
 from smart_solver.evaluation.thoughts import split_thoughts
 from smart_solver.evaluation.values import number_in, same_value
-from smart_solver.evaluation.verdicts import Verdict, find_verdicts
 from smart_solver.puzzle import LETTERS, Puzzle
 
 JOINED = re.compile(r"[\W_]*(?:(?:text|mathrm|q?quad|or|and|或|和)[\W_]+)*(?:boxed|fbox)\W*")
@@ -34,35 +34,36 @@ def labels_of(puzzle: Puzzle) -> Sequence[str]:
 def read_choice(
     reply: str, puzzle: Puzzle, pattern: str | None = None, labels: Sequence[str] | None = None
 ) -> int | Unread:
-    """The option that the reply's last verdict names, by its label or its text; or why that is in doubt.
+    """The option that the reply's last statement names, by its label or its text; or why that is in doubt.
 
-    With a `pattern`, the verdict is its last match, or that match's first group. `labels` are those that the model was
-    shown: by default `labels_of` the puzzle, while others' prompts have `LETTERS`.
+    With a `pattern`, the statement is its last match, or that match's first group. `labels` are those that the model
+    was shown: by default `labels_of` the puzzle, while others' prompts have `LETTERS`.
     """
     spoken, left_open = _spoken(reply)
-    options = Options(puzzle.options, labels or labels_of(puzzle))
+    options = OptionMatcher(puzzle.options, labels or labels_of(puzzle))
     if pattern:
-        verdict = _last_match(pattern, spoken)
-        choice = _first(options.named(verdict), Unread.NO_OPTION) if verdict else Unread.NO_VERDICT
+        statement = _last_match(pattern, spoken)
+        choice = _first(options.named(statement), Unread.NO_OPTION) if statement else Unread.NO_VERDICT
     else:
         choice = _choice_in(spoken, options)
     return Unread.STILL_THINKING if left_open and choice is Unread.NO_VERDICT else choice
 
 
 def read_open_answer(reply: str, pattern: str | None = None) -> tuple[str | None, Unread | None]:
-    """The text of the reply's last verdict, or of a reply that is only a value; or else why there is none."""
+    """The text of the reply's last statement, or of a reply that is only a value; or else why there is none."""
     spoken, left_open = _spoken(reply)
     if pattern:
         text = _last_match(pattern, spoken)
-    elif verdicts := [each for each in find_verdicts(spoken) if _is_meant(each) or _is_value(each.text)]:
-        text = REASONS.split(verdicts[-1].text)[0]
-        if RETRACTION.search(spoken, verdicts[-1].start + len(text)):
+    elif statements := [each for each in find_statements(spoken) if _is_meant(each) or _is_value(each.text)]:
+        text = REASONS.split(statements[-1].text)[0]
+        if RETRACTION.search(spoken, statements[-1].start + len(text)):
             return None, Unread.TAKEN_BACK
-        if _are_joined(verdicts, spoken) and not same_value(verdicts[-2].text, text):
+        if _are_joined(statements, spoken) and not same_value(statements[-2].text, text):
             return None, Unread.SEVERAL
     else:
         text = spoken if _is_value(spoken) else ""
-    if (answer := _trimmed(text)) in PLACEHOLDERS:
+    answer = _trimmed(text)
+    if answer in PLACEHOLDERS:
         return None, Unread.STILL_THINKING if left_open else Unread.NO_VERDICT
     return answer, None
 
@@ -70,10 +71,13 @@ def read_open_answer(reply: str, pattern: str | None = None) -> tuple[str | None
 def deciding_token(tokens: Sequence[str], labels: Sequence[str]) -> int | None:
     """Which of a reply's tokens is the label that it chose: the one whose change would change the choice."""
     puzzle = Puzzle(source="", id="", group="", question="", options=tuple(labels))
-    if isinstance(choice := read_choice("".join(tokens), puzzle), Unread):
+    choice = read_choice("".join(tokens), puzzle)
+    if isinstance(choice, Unread):
         return None
-    label, other = labels[choice], labels[choice - 1]
-    for at in [at for at, token in enumerate(tokens) if label_in(token) == label][:-4:-1]:
+    label = labels[choice]
+    other = labels[choice - 1]
+    positions = [at for at, token in enumerate(tokens) if label_in(token) == label]
+    for at in reversed(positions[-3:]):
         changed = "".join([*tokens[:at], tokens[at].replace(label, other), *tokens[at + 1 :]])
         if read_choice(changed, puzzle) == labels.index(other):
             return at
@@ -91,60 +95,68 @@ def _spoken(reply: str) -> tuple[str, bool]:
     return CONTROL_TOKEN.sub("", spoken).strip(), left_open
 
 
-def _choice_in(spoken: str, options: Options) -> int | Unread:
-    if "\n" not in spoken and isinstance(whole := options.alone(said_in(spoken)), int):
+def _choice_in(spoken: str, options: OptionMatcher) -> int | Unread:
+    whole = None if "\n" in spoken else options.alone(said_in(spoken))
+    if isinstance(whole, int):
         return whole
-    verdicts = find_verdicts(spoken)
-    while verdicts:
-        is_joined, verdict = _are_joined(verdicts, spoken), verdicts.pop()
-        choice, later = options.named(verdict.text), spoken[verdict.end :]
-        if (is_joined and options.named(verdicts[-1].text) != choice) or OR_ANOTHER.match(
-            later.partition("\n")[0][:80]
-        ):
+    statements = find_statements(spoken)
+    while statements:
+        is_joined = _are_joined(statements, spoken)
+        statement = statements.pop()
+        choice = options.named(statement.text)
+        later = spoken[statement.end :]
+        if is_joined and options.named(statements[-1].text) != choice:
             return Unread.SEVERAL
-        if isinstance(choice, int) and _starts_a_list(verdict, later, options):
-            return _first(_from_last_line(f"{verdict.text}{later}", options), Unread.SEVERAL)
+        if OR_ANOTHER.match(later.partition("\n")[0][:80]):
+            return Unread.SEVERAL
         if isinstance(choice, int):
+            if _starts_a_list(statement, later, options):
+                return _first(_from_last_line(statement.text + later, options), Unread.SEVERAL)
             corrected = _from_last_line(later, options, bare=True)
             return _first(corrected, Unread.TAKEN_BACK if options.retracts(later, choice) else choice)
-        if verdicts and _shares_sentence(verdicts[-1], verdict, spoken):
+        if statements and _shares_sentence(statements[-1], statement, spoken):
             continue
-        if choice is Unread.SEVERAL or _is_meant(verdict):
-            return _first(_from_last_line(later, options), choice or _why_not(verdict.text, has_earlier=bool(verdicts)))
-    return _without_verdict(spoken, options)
+        if choice is Unread.SEVERAL or _is_meant(statement):
+            return _first(
+                _from_last_line(later, options), choice or _why_not(statement.text, has_earlier=bool(statements))
+            )
+    return _without_statement(spoken, options)
 
 
-def _without_verdict(spoken: str, options: Options) -> int | Unread:
+def _without_statement(spoken: str, options: OptionMatcher) -> int | Unread:
     only = options.whole(spoken) if "\n" in spoken else options.named(spoken)
     if isinstance(only, int) or only is Unread.SEVERAL:
         return only
-    if (last := _from_last_line(spoken, options)) is not None:
+    last = _from_last_line(spoken, options)
+    if last is not None:
         return last
-    if sum(bool(LABELLED.match(line)) for line in _last_lines(spoken)) > 1:
+    if len(list(filter(LABELLED.match, _last_lines(spoken)))) > 1:
         return Unread.SEVERAL
-    is_value = number_in(said := said_in(spoken)) is not None or said in LETTERS
+    said = said_in(spoken)
+    is_value = number_in(said) is not None or said in LETTERS
     return Unread.NO_OPTION if is_value or only is Unread.NO_OPTION else Unread.NO_VERDICT
 
 
 def _why_not(text: str, has_earlier: bool) -> Unread:
-    """For a verdict that names no option."""
+    """For a statement that names no option."""
     said = said_in(text)
     if said.startswith("not ") and has_earlier:
         return Unread.TAKEN_BACK
     return Unread.NO_VERDICT if said in PLACEHOLDERS or DENIAL.match(said) else Unread.NO_OPTION
 
 
-def _starts_a_list(verdict: Verdict, later: str, options: Options) -> bool:
+def _starts_a_list(statement: Statement, later: str, options: OptionMatcher) -> bool:
     """Whether the next line goes on with another option in the same form, as where the options are restated."""
     rest, _, following = later.partition("\n")
     line = said_in(following.lstrip().partition("\n")[0]).removeprefix("- ")
-    first, second = LABELLED.fullmatch(said_in(verdict.text)), LABELLED.fullmatch(line)
-    if rest.strip() or not (first and second) or options.named(line) in (None, options.named(verdict.text)):
+    first = LABELLED.fullmatch(said_in(statement.text))
+    second = LABELLED.fullmatch(line)
+    if rest.strip() or not (first and second) or options.named(line) in (None, options.named(statement.text)):
         return False
     return options.labelled(line) is not None or (options.labelled(first[0]) is None and first[4][:1] == second[4][:1])
 
 
-def _from_last_line(spoken: str, options: Options, bare: bool = False) -> int | None:
+def _from_last_line(spoken: str, options: OptionMatcher, bare: bool = False) -> int | None:
     """A last line that is only a choice or, unless `bare`, that ends in one. The end of a list is neither."""
     lines = _last_lines(spoken)
     if not lines or any(map(LABELLED.match, lines[-3:-1])):
@@ -161,8 +173,8 @@ def _first(choice: int | Unread | None, otherwise: int | Unread) -> int | Unread
     return otherwise if choice is None else choice
 
 
-def _is_meant(verdict: Verdict) -> bool:
-    return verdict.certain or bool(NOT_PROSE.match(said_in(verdict.text)))
+def _is_meant(statement: Statement) -> bool:
+    return statement.certain or bool(NOT_PROSE.match(said_in(statement.text)))
 
 
 def _is_value(text: str) -> bool:
@@ -173,14 +185,14 @@ def _is_value(text: str) -> bool:
     return len(re.findall(r"(?<![\\\w])[^\W\d_]{2,}|\bI\b", said)) <= 2 or number_in(said) is not None
 
 
-def _are_joined(verdicts: Sequence[Verdict], spoken: str) -> bool:
+def _are_joined(statements: Sequence[Statement], spoken: str) -> bool:
     """Whether the last two are like "\\boxed{A} or \\boxed{B}"."""
-    between = spoken[verdicts[-2].end : verdicts[-1].start] if len(verdicts) > 1 else ""
+    between = spoken[statements[-2].end : statements[-1].start] if len(statements) > 1 else ""
     is_apart = re.search("[=\n]", between) and not re.search(r"\b(?:or|and)\b", between)
     return len(between) < 80 and not is_apart and bool(JOINED.fullmatch(between))
 
 
-def _shares_sentence(outer: Verdict, inner: Verdict, spoken: str) -> bool:
+def _shares_sentence(outer: Statement, inner: Statement, spoken: str) -> bool:
     """As in "the answer is (B) \\boxed{17}"."""
     return inner.start <= outer.end and not re.search(r"\w\w\. ", spoken[outer.start : inner.start])
 

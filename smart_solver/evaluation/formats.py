@@ -3,10 +3,10 @@
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import groupby
-from typing import Literal
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby, zip_longest
+from typing import Any, Literal
 
 import numpy as np
 
@@ -35,9 +35,12 @@ class Judged(Gain):
 Cell = str | int | float | Estimate | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Table:
-    """`notes` are what a reader must know of the figures. CSV has no place for them."""
+    """A short row ends in empty cells, and a column that no row fills is left out.
+
+    `notes` are what a reader must know of the figures. CSV has no place for them.
+    """
 
     header: list[str]
     rows: list[list[Cell]]
@@ -46,6 +49,14 @@ class Table:
     """Of each row, where rows are compared. Answers and baselines vie for a column's best value."""
     headings: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     """For a column that people see apart from the first ones: the title of its part, and its own there."""
+    verdicts: Mapping[tuple[int, int], str] = field(default_factory=dict)
+    """By row and column, how a score stands against the first row's."""
+
+    def __post_init__(self) -> None:
+        columns = zip_longest(self.header, *self.rows)
+        filled = [column for column in columns if any(cell is not None for cell in column[1:])]
+        self.header, *self.rows = map(list, zip(*filled, strict=True))
+        self.columns = [column[1:] for column in filled]
 
     def text(self, format: Format) -> str:
         """The whole table, ending with a line end."""
@@ -53,16 +64,10 @@ class Table:
 
         return {"markdown": _markdown, "csv": _csv, "latex": latex}[format](self)
 
-    def records(self) -> list[dict[str, str | int | float | None]]:
+    def records(self) -> list[dict[str, Any]]:
         """One dictionary a row, unrounded, as `pandas.DataFrame` takes them. An interval has two keys of its own."""
-        header, rows = _flattened(self)
+        header, *rows = _flattened(self)
         return [dict(zip(header, row, strict=True)) for row in rows]
-
-    def without_empty_columns(self) -> "Table":
-        """The same table, less the columns that no row fills."""
-        kept = [column for column in range(len(self.header)) if any(row[column] is not None for row in self.rows)]
-        rows = [[row[column] for column in kept] for row in self.rows]
-        return replace(self, header=[self.header[column] for column in kept], rows=rows)
 
     def parts(self) -> list["Table"]:
         """One table for each part that the `headings` name."""
@@ -86,14 +91,12 @@ class Table:
 
     def best(self) -> set[tuple[int, int]]:
         """The row and column of each score that is its column's highest, unless all are."""
-        rivals = [row for row, kind in enumerate(self.kinds) if kind in ("answers", "baseline")]
         found = set()
-        for column in range(len(self.header)):
-            cells = {row: self.rows[row][column] for row in rivals}
+        for column, cells in enumerate(self.columns):
             values = {
                 row: round(cell.value, 2)
-                for row, cell in cells.items()
-                if isinstance(cell, Estimate) and not isinstance(cell, Gain)
+                for row, (cell, kind) in enumerate(zip(cells, self.kinds, strict=False))
+                if kind in ("answers", "baseline") and isinstance(cell, Estimate) and not isinstance(cell, Gain)
             }
             if len(set(values.values())) > 1:
                 found |= {(row, column) for row, value in values.items() if value == max(values.values())}
@@ -103,15 +106,15 @@ class Table:
         """Whether the row is of another kind than the one above."""
         return 0 < row < len(self.kinds) and self.kinds[row] != self.kinds[row - 1]
 
+    def text_columns(self) -> list[bool]:
+        """Which columns hold text, and so are set flush left."""
+        return [any(isinstance(cell, str) for cell in cells) for cells in self.columns]
+
     def _panel(self, columns: Sequence[int], header: list[str]) -> "Table":
         """The first column and these, in the rows that fill one of them."""
         kept = [at for at, row in enumerate(self.rows) if any(row[column] is not None for column in columns)]
         rows = [[self.rows[at][column] for column in (0, *columns)] for at in kept]
         return Table(header, rows, kinds=[self.kinds[at] for at in kept] if self.kinds else ())
-
-    def text_columns(self) -> list[bool]:
-        """Which columns hold text, and so are set flush left."""
-        return [any(isinstance(row[column], str) for row in self.rows) for column in range(len(self.header))]
 
 
 def cell_text(cell: Cell) -> str:
@@ -122,7 +125,7 @@ def cell_text(cell: Cell) -> str:
         return f"{cell.value:{sign}.2f}{interval}" + (f" {verdict(cell)}" if isinstance(cell, Judged) else "")
     if isinstance(cell, float):
         return f"{cell:.2f}"
-    return "" if cell is None else f"{cell:,}" if isinstance(cell, int) else cell
+    return f"{cell:,}" if isinstance(cell, int) else cell or ""
 
 
 def one_line(text: str) -> str:
@@ -130,20 +133,19 @@ def one_line(text: str) -> str:
     return " ".join(CONTROL_CHARACTERS.sub(" ", text).split())
 
 
-def _flattened(table: Table) -> tuple[list[str], list[list[str | int | float | None]]]:
-    header: list[str] = []
-    columns: list[Sequence[str | int | float | None]] = []
-    for column, title in enumerate(table.header):
-        cells = [row[column] for row in table.rows]
-        header.append(title)
-        columns.append([cell.value if isinstance(cell, Estimate) else cell for cell in cells])
-        if any(intervals := [cell.interval if isinstance(cell, Estimate) else None for cell in cells]):
-            header += [f"{title} low", f"{title} high"]
-            columns += [[each[end] if each else None for each in intervals] for end in (0, 1)]
-        if any(verdicts := [verdict(cell) if isinstance(cell, Judged) else None for cell in cells]):
-            header.append(title.replace(GAIN, "Verdict"))
-            columns.append(verdicts)
-    return header, list(map(list, zip(*columns, strict=True)))
+def _flattened(table: Table) -> Iterator[tuple[Any, ...]]:
+    """The header and the rows, with columns of their own for the ends of intervals and for verdicts."""
+    columns: list[list[Any]] = []
+    for title, cells in zip(table.header, table.columns, strict=True):
+        columns.append([title, *(cell.value if isinstance(cell, Estimate) else cell for cell in cells)])
+        intervals = [cell.interval if isinstance(cell, Estimate) else None for cell in cells]
+        if any(intervals):
+            columns.append([f"{title} low", *(each and each[0] for each in intervals)])
+            columns.append([f"{title} high", *(each and each[1] for each in intervals)])
+        verdicts = [verdict(cell) if isinstance(cell, Judged) else None for cell in cells]
+        if any(verdicts):
+            columns.append([title.replace(GAIN, "Verdict"), *verdicts])
+    return zip(*columns, strict=True)
 
 
 def _csv(table: Table) -> str:
@@ -154,11 +156,10 @@ def _csv(table: Table) -> str:
         text = CONTROL_CHARACTERS.sub(" ", cell)
         return f"'{text}" if FORMULA.match(text) and not NUMBER.fullmatch(text) else text
 
-    header, rows = _flattened(table)
+    text = io.StringIO()
     # Quoted, so that a spreadsheet which splits at semicolons does not find a formula inside a cell.
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(map(inert, header))
-    writer.writerows(map(inert, row) for row in rows)
+    writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows(map(inert, row) for row in _flattened(table))
     return text.getvalue()
 
 

@@ -46,7 +46,8 @@ def shared_weights(puzzles: Sequence[Puzzle]) -> Weights:
 
 def fit_guesser(puzzles: Sequence[Puzzle]) -> Guesser:
     """The shared weights, and each root's own."""
-    if not (shared := shared_weights(puzzles)):
+    shared = shared_weights(puzzles)
+    if not shared:
         return {}
     guesser = {SHARED: shared}
     for root, own in by_root(puzzle for puzzle in puzzles if puzzle.answer is not None).items():
@@ -75,9 +76,10 @@ def cached_guesser(puzzles: Sequence[Puzzle], cache_dir: str | Path, redraws: bo
 
 def guess(guesser: Guesser, puzzles: Sequence[Puzzle]) -> list[Prediction]:
     """The likeliest option of each puzzle, the first on a tie."""
+    shared = guesser.get(SHARED, {})
     found: list[tuple[float, ...]] = [()] * len(puzzles)
     for (root, _), positions in _alike(puzzles, by_roots=len(guesser) > 1).items():
-        own, shared = guesser.get(_root_name(root), {}), guesser.get(SHARED, {})
+        own = guesser.get(_root_name(root), {})
         names, columns = _design([puzzles[at] for at in positions], with_texts=bool(own))
         weights = np.array([shared.get(name, 0) + own.get(name, 0) for name in names], float)
         for at, row in zip(positions, _softmax(weights[columns].sum(0)).tolist(), strict=True):
@@ -118,11 +120,14 @@ def _maximise(columns: Codes, offsets: Floats, answers: Codes) -> Floats:
     is_right = np.eye(offsets.shape[1], dtype=bool)[answers]
 
     def loss(scaled: Floats) -> tuple[float, Floats]:
-        probabilities, weights = _softmax(offsets + (design @ scaled).reshape(offsets.shape)), scales * scaled
+        weights = scales * scaled
+        probabilities = _softmax(offsets + (design @ scaled).reshape(offsets.shape))
         value = PENALTY / 2 * (weights**2).sum() - np.log(probabilities[is_right] + 1e-300).sum()
         return value, PENALTY * scales * weights + design.T @ (probabilities - is_right).ravel()
 
-    found = minimize(loss, 0 * scales, jac=True, method="L-BFGS-B", options={"maxiter": ITERATIONS, "ftol": 1e-4})
+    found = minimize(
+        loss, np.zeros_like(scales), jac=True, method="L-BFGS-B", options={"maxiter": ITERATIONS, "ftol": 1e-4}
+    )
     return np.asarray(scales * found.x)
 
 

@@ -4,6 +4,7 @@ Each uses the variance that resampling would give, in closed form: no seed, and 
 """
 
 from collections.abc import Hashable, Iterable, Sequence
+from math import isnan
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -51,7 +52,8 @@ class Design:
     """
 
     def __init__(self, units: Codes, strata: Codes | None = None, groups: Codes | None = None) -> None:
-        self._given_units, self._given_strata = units, strata
+        self._given_units = units
+        self._given_strata = strata
         self._group = np.zeros_like(units) if groups is None else groups
         self._stratum, self._group_of_stratum = _nest(self._group, np.zeros_like(units) if strata is None else strata)
         self._unit, self._stratum_of_unit = _nest(self._stratum, units)
@@ -74,20 +76,23 @@ class Design:
     def means(self, values: Floats, weights: Floats) -> list[Estimate | None]:
         """Of values from 0 to 1: Wilson's interval, for as many independent items as would vary this much."""
         found = self._moments(values, weights)
-        mean, spread = found.mean, np.maximum(0, found.mean * (1 - found.mean))
-        variance = found.variance
+        mean = found.mean
+        spread = np.maximum(0, mean * (1 - mean))
         if self._given_strata is None:  # Clusters never tell more than independent items would.
-            variance = np.maximum(variance, spread / found.items)
+            variance = np.maximum(found.variance, spread / found.items)
         else:  # Strata that were all right or all wrong may still hide a rare exception.
-            variance = variance + 4 * spread / found.items**2
+            variance = found.variance + 4 * spread / found.items**2
         pull = found.quantile**2 * np.fmax(1 / found.items, np.where(spread > 0, variance / spread, 0))
-        centre, reach = mean + pull / 2, np.sqrt(found.quantile**2 * variance + pull**2 / 4)
+        centre = mean + pull / 2
+        reach = np.sqrt(found.quantile**2 * variance + pull**2 / 4)
         # Even if every unit were all wrong, this many of the unseen ones could be right. No better score rules it out.
         unseen = NORMAL_QUANTILE**2 / (found.units + NORMAL_QUANTILE**2)
-        low, high = (centre - reach) / (1 + pull), (centre + reach) / (1 + pull)
+        low = (centre - reach) / (1 + pull)
+        high = (centre + reach) / (1 + pull)
         is_widened = ((high < unseen) | (low > 1 - unseen)) & (found.units < 0.99 * found.items)
-        low, high = np.minimum(low, 1 - unseen), np.maximum(high, unseen)
-        estimates = _estimates(mean, np.clip(low, 0, mean), np.clip(high, mean, 1))
+        low = np.minimum(low, 1 - unseen).clip(0, mean)
+        high = np.maximum(high, unseen).clip(mean, 1)
+        estimates = _estimates(mean, low, high)
         return [Widened(*each) if each and wide else each for each, wide in zip(estimates, is_widened, strict=True)]
 
     @np.errstate(divide="ignore", invalid="ignore")
@@ -115,7 +120,7 @@ class Design:
         # A stratum of one unit shows no spread of its own, so its distance from the mean stands in.
         spread = np.where(drawn > 1, np.maximum(0, drawn * squares - sums**2) / (drawn - 1), squares)
         count = np.bincount(self._group_of_stratum, drawn)
-        freedom = np.minimum(count - 1, np.bincount(self._group_of_stratum, drawn - (drawn > 1)))
+        freedom = np.minimum(count - 1, np.bincount(self._group_of_stratum, np.where(drawn > 1, drawn - 1, drawn)))
         units = total**2 / np.bincount(self._group_of_unit, unit_weights**2)
         return _Moments(
             mean=mean,
@@ -133,7 +138,10 @@ def verdict(gain: Estimate | None) -> str:
         return ""
     if gain.interval is None:
         return "too few roots to tell"
-    return "better" if gain.interval[0] > 0 else "worse" if gain.interval[1] < 0 else "noise"
+    low, high = gain.interval
+    if low > 0:
+        return "better"
+    return "worse" if high < 0 else "noise"
 
 
 def resampled(puzzles: Sequence[Puzzle], fixed_roots: bool) -> Resampled:
@@ -159,14 +167,15 @@ def _nest(outer: Codes, inner: Codes) -> tuple[Codes, Codes]:
 def _within(gain: Estimate | None, own: Estimate | None, other: Estimate | None) -> Estimate | None:
     if not (gain and gain.interval and own and own.interval and other and other.interval):
         return gain
-    least, most = own.interval[0] - other.interval[1], own.interval[1] - other.interval[0]
-    return Estimate(gain.value, (max(gain.interval[0], least), min(gain.interval[1], most)))
+    low = max(gain.interval[0], own.interval[0] - other.interval[1])
+    high = min(gain.interval[1], own.interval[1] - other.interval[0])
+    return Estimate(gain.value, (low, high))
 
 
 def _estimates(mean: Floats, low: Floats, high: Floats) -> list[Estimate | None]:
     """NaN marks a group in which nothing counts, or one that is too small for an interval."""
-    rows = zip(np.isnan(mean), np.isnan(low), *(100 * np.stack([mean, low, high])).tolist(), strict=True)
-    return [
-        None if is_empty else Estimate(value, None if is_small else (start, end))
-        for is_empty, is_small, value, start, end in rows
-    ]
+    found = []
+    for value, start, end in (100 * np.stack([mean, low, high], axis=1)).tolist():
+        interval = None if isnan(start) else (start, end)
+        found.append(None if isnan(value) else Estimate(value, interval))
+    return found

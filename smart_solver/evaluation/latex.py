@@ -6,16 +6,20 @@ A table that is too wide gets each interval under its figure, and is then cut in
 import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 from statistics import median
 
 from smart_solver.evaluation.formats import Cell, Gain, Judged, Table, cell_text, one_line
 from smart_solver.evaluation.intervals import Estimate, verdict
 
-PAGE_WIDTH, PAGE_LINES = 345, 50
+PAGE_WIDTH = 345
+PAGE_LINES = 50
 """Of the article class. A longer table goes on in another tabular."""
 GAP = 4
-NARROWEST_NAME, WIDEST_TEXT, WIDEST_TITLE = 60, 130, 60
+NARROWEST_NAME = 60
+WIDEST_TITLE = 60
+WIDEST_TEXT = 130
 EMS = {"il.,:;'[]|": 0.33, "fj ": 0.39, "rst()I-": 0.46, "cez": 0.51, "0123456789ago–/": 0.57, "w&": 0.88}
 EMS |= {"m%#+=<>−↑↓≈≤≥≠∞": 0.95, "MW@": 1.16}
 """About how wide Computer Modern's characters are at 7 pt. Other capitals take 0.88 em, and the rest 0.64."""
@@ -49,14 +53,19 @@ UNBROKEN = re.compile(r"[^/=_]{1,6}[/=_]?|[/=_]")
 
 def latex(table: Table) -> str:
     """The tabulars and their notes, to go in a `table` or straight in the text."""
-    is_wide = any(sum(_widths(part, False)) + 2 * GAP * len(part.header) > PAGE_WIDTH for part in table.parts())
-    size = _font_size(is_wide)
-    lines = [r"% Needs \usepackage{booktabs}.", rf"\begingroup\fontsize{{{size}}}{{{size + 1.5}}}\selectfont"]
-    lines.append(rf"\setlength{{\tabcolsep}}{{{GAP / 2 if is_wide else GAP}pt}}")
-    for part in table.parts():
-        widths = [NARROWEST_NAME, *(width + GAP for width in _widths(part, is_wide)[1:])]
+    parts = table.parts()
+    is_wide = any(sum(_Style(False).widths(part)) + 2 * GAP * len(part.header) > PAGE_WIDTH for part in parts)
+    size = _Style(is_wide).size
+    lines = [
+        r"% Needs \usepackage{booktabs}.",
+        rf"\begingroup\fontsize{{{size}}}{{{size + 1.5}}}\selectfont",
+        rf"\setlength{{\tabcolsep}}{{{GAP / 2 if is_wide else GAP}pt}}",
+    ]
+    for part in parts:
+        style = _Style(is_wide, _decimals(part))
+        widths = [NARROWEST_NAME, *(width + GAP for width in style.widths(part)[1:])]
         for panel in part.panels(widths, PAGE_WIDTH) if is_wide else [part]:
-            lines += _tabulars(panel, is_wide, _decimals(part))
+            lines += _tabulars(panel, style)
     notes = _breakable(one_line(" ".join(table.notes)))
     if is_wide and any(isinstance(cell, Judged) for row in table.rows for cell in row):
         notes += _escaped(" Verdicts: " + ", ".join(f"{sign} {word}" for word, sign in SIGNS.items()) + ".")
@@ -64,20 +73,60 @@ def latex(table: Table) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _tabulars(panel: Table, is_stacked: bool, decimals: int) -> Iterator[str]:
-    widths, size, best = _widths(panel, is_stacked, decimals), _font_size(is_stacked), panel.best()
-    widths[0] = min(max(widths[0], _width(panel.header[0], size)), PAGE_WIDTH - sum(widths[1:]) - GAP * len(widths[1:]))
+@dataclass
+class _Style:
+    """If it `is_stacked`, each interval stands under its figure, with so many `decimals`."""
+
+    is_stacked: bool
+    decimals: int = 1
+
+    @property
+    def size(self) -> int:
+        """Of the font."""
+        return 7 if self.is_stacked else 8
+
+    def lines(self, cell: Cell) -> list[str]:
+        if isinstance(cell, str):
+            return [one_line(cell)]
+        lines = [cell_text(cell)]
+        if self.is_stacked and isinstance(cell, Estimate) and cell.interval:
+            sign, between = ("+", ", ") if isinstance(cell, Gain) else ("", "–")
+            arrow = SIGNS[verdict(cell)] if isinstance(cell, Judged) else ""
+            ends = (f"{end:{sign}.{self.decimals}f}" for end in cell.interval)
+            lines = [f"{cell.value:{sign}.2f}{arrow}", between.join(ends)]
+        return [line.replace("-", "−") for line in lines]
+
+    def widths(self, table: Table) -> list[float]:
+        """What each column needs, where long text wraps, and a title does between its words."""
+        best = table.best()
+        widths = []
+        for column, title in enumerate(table.header):
+            needed = [self.size, *(min(WIDEST_TITLE, _width(word, self.size)) for word in one_line(title).split())]
+            for row, cell in enumerate(table.columns[column]):
+                first, *others = (_width(line, self.size) for line in self.lines(cell))
+                needed += [BOLD * first if (row, column) in best else first, *others]
+            widths.append(min(WIDEST_TEXT, max(needed)))
+        return widths
+
+
+def _tabulars(panel: Table, style: _Style) -> Iterator[str]:
+    widths = style.widths(panel)
+    room_for_names = PAGE_WIDTH - sum(widths[1:]) - GAP * len(widths[1:])
+    widths[0] = min(max(widths[0], _width(panel.header[0], style.size)), room_for_names)
+    best = panel.best()
     is_text = panel.text_columns()
 
     def row_of(cells: Sequence[Cell], number: int | None) -> tuple[str, int]:
         """With its height in lines. The header has no `number`."""
-        written, height = [], 1
+        written = []
+        height = 1
         for column, cell in enumerate(cells):
-            lines = _lines(cell, is_stacked, decimals)
-            needed = math.ceil(_width(lines[0], size) / widths[column]) if isinstance(cell, str) and cell else 1
+            lines = style.lines(cell)
+            needed = math.ceil(_width(lines[0], style.size) / widths[column]) if isinstance(cell, str) and cell else 1
             height = max(height, needed, len(lines))
             if needed > 1:
-                place, side = "b" if number is None else "t", "right" if is_text[column] else "left"
+                place = "b" if number is None else "t"
+                side = "right" if is_text[column] else "left"
                 written.append(
                     rf"\parbox[{place}]{{{widths[column]:.1f}pt}}{{\ragged{side} {_breakable(lines[0])}\strut}}"
                 )
@@ -92,7 +141,8 @@ def _tabulars(panel: Table, is_stacked: bool, decimals: int) -> Iterator[str]:
         row_of(panel.header, None)[0],
         r"\midrule",
     ]
-    end, used = [r"\bottomrule", r"\end{tabular*}\par\medskip"], 0
+    end = [r"\bottomrule", r"\end{tabular*}\par\medskip"]
+    used = 0
     yield from start
     for number, cells in enumerate(panel.rows):
         row, height = row_of(cells, number)
@@ -104,17 +154,6 @@ def _tabulars(panel: Table, is_stacked: bool, decimals: int) -> Iterator[str]:
         yield row
         used += height
     yield from end
-
-
-def _lines(cell: Cell, is_stacked: bool, decimals: int) -> list[str]:
-    if isinstance(cell, str):
-        return [one_line(cell)]
-    if not (is_stacked and isinstance(cell, Estimate) and cell.interval):
-        return [cell_text(cell).replace("-", "−")]
-    sign, between = ("+", ", ") if isinstance(cell, Gain) else ("", "–")
-    arrow = SIGNS[verdict(cell)] if isinstance(cell, Judged) else ""
-    lines = [f"{cell.value:{sign}.2f}{arrow}", between.join(f"{end:{sign}.{decimals}f}" for end in cell.interval)]
-    return [line.replace("-", "−") for line in lines]
 
 
 def _stack(lines: Sequence[str], is_best: bool) -> str:
@@ -131,22 +170,6 @@ def _decimals(table: Table) -> int:
     return 0 if intervals and median(high - low for low, high in intervals) > 10 else 1
 
 
-def _widths(table: Table, is_stacked: bool, decimals: int | None = None) -> list[float]:
-    """What each column needs, where long text wraps, and a title does between its words."""
-    size, best, widths = _font_size(is_stacked), table.best(), []
-    decimals = _decimals(table) if decimals is None else decimals
-    for column, title in enumerate(table.header):
-        cells = (_width(line, size) for row in table.rows for line in _lines(row[column], is_stacked, decimals))
-        bold = (
-            BOLD * _width(_lines(table.rows[row][at], is_stacked, decimals)[0], size)
-            for row, at in best
-            if at == column
-        )
-        words = (min(WIDEST_TITLE, _width(word, size)) for word in one_line(title).split())
-        widths.append(min(WIDEST_TEXT, max([size, *cells, *bold, *words])))
-    return widths
-
-
 def _width(text: str, size: int) -> float:
     return size * sum(map(_ems, text))
 
@@ -157,23 +180,15 @@ def _ems(character: str) -> float:
     return next((width for characters, width in EMS.items() if character in characters), usual)
 
 
-def _font_size(is_stacked: bool) -> int:
-    return 7 if is_stacked else 8
-
-
 def _escaped(text: str) -> str:
     return "-{}".join(part.translate(ESCAPES) for part in re.split("-(?=-)", text))
 
 
 def _breakable(text: str) -> str:
     """Where it must, a line ends inside a long word: best after a part of a path or a setting."""
-
-    def pieces(word: str) -> Iterator[str]:
-        for piece in UNBROKEN.findall(word):
-            yield _escaped(piece)
-            yield r"\penalty50{}" if piece[-1] in "/=_" else r"\penalty900{}"
-
-    words = (
-        "".join([*pieces(word)][:-1]) if _width(word, 8) > WIDEST_TITLE else _escaped(word) for word in text.split()
-    )
+    words = []
+    for word in text.split():
+        *pieces, last = UNBROKEN.findall(word) if _width(word, 8) > WIDEST_TITLE else [word]
+        breaks = (_escaped(piece) + (r"\penalty50{}" if piece[-1] in "/=_" else r"\penalty900{}") for piece in pieces)
+        words.append("".join(breaks) + _escaped(last))
     return " ".join(words)

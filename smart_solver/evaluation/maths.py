@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 CPU_SECONDS = 5.0
 ALPHABET = re.compile(r"[0-9A-Za-z\\{}()\[\]^_+\-*/=<>|!%.,& ]+")
+BRACKET = re.compile(r"[][(){}]")
 NOTATION = re.compile(r"[\\^=]|[\w)] ?[+*/]|\d ?[,%]|\d\)|[a-z] ?- ?\d|\d ?- ?[a-z]")
 PROSE = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3}|\d +\d")
 ENVIRONMENT = re.compile(r"\\(?:begin|end)\{[a-z]+\}")
@@ -31,7 +32,8 @@ DECIMAL = re.compile(r"(\d*)\.(\d+)")
 
 def is_formula(latex: str) -> bool:
     """Whether it has only a formula's characters, no words, and brackets that pair up."""
-    depths = list(accumulate(((mark in "([{") - (mark in ")]}") for mark in latex), initial=0))
+    steps = (1 if bracket in "([{" else -1 for bracket in BRACKET.findall(latex))
+    depths = list(accumulate(steps, initial=0))
     if depths[-1] or min(depths) < 0:
         return False
     return bool(ALPHABET.fullmatch(latex)) and not PROSE.search(ENVIRONMENT.sub("", latex))
@@ -70,14 +72,14 @@ class _Worker:
     def compare(self, answer: str, reference: str) -> bool:
         with self._lock:
             try:
-                verdict = self._ask(json.dumps([answer, reference, CPU_SECONDS]))
+                reply = self._ask(json.dumps([answer, reference, CPU_SECONDS]))
             except BaseException:  # After Ctrl-C, its late reply would pass for the next comparison's.
                 self._stop()
                 raise
-            if not verdict:
+            if not reply:
                 log.warning("Comparing %r with %r took too long, so it counts as wrong.", answer, reference)
                 self._stop()
-            return verdict == "True"
+            return reply == "True"
 
     def _ask(self, request: str) -> str:
         is_new = self._process is None

@@ -50,9 +50,9 @@ def main() -> None:
         answer, reference, seconds = json.loads(line)
         # CPU time, so that a busy machine gives the same score. With no handler, the signal ends even a loop in C.
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        verdict = are_equal(answer, reference)
+        is_equal = are_equal(answer, reference)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(verdict, flush=True)
+        print(is_equal, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
-"""Which of a puzzle's options a verdict names: by its label, its text, or both."""
+"""Which of a puzzle's options a statement names: by its label, its text, or both."""
 
 import re
 from collections.abc import Sequence
 from enum import StrEnum
 
 from smart_solver.evaluation.notation import plain
+from smart_solver.evaluation.statements import LONGEST
 from smart_solver.evaluation.values import matching_options, number_in, read_value, same_value
-from smart_solver.evaluation.verdicts import LONGEST
 
 LABELLED = re.compile(
     r"(?:(?:most )?(?:likely|probably|therefore|thus),? )?(?:(?:the )?(?i:option|choice|letter):? |选项 ?)?"
@@ -46,7 +46,7 @@ class Unread(StrEnum):
     STILL_THINKING = "thoughts never closed"
 
 
-class Options:
+class OptionMatcher:
     """A puzzle's options, with the `labels` that the model was shown. A method gives None if no option is named."""
 
     def __init__(self, options: Sequence[str], labels: Sequence[str]) -> None:
@@ -56,17 +56,20 @@ class Options:
     def named(self, text: str) -> int | Unread | None:
         """By an option's whole text, or by a label that nothing after it contradicts."""
         said = said_in(text)
-        if (choice := self.alone(said)) is not None:
-            return choice
+        alone = self.alone(said)
+        if alone is not None:
+            return alone
         found = LABELLED.fullmatch(said)
-        if not found or (choice := self._labels.get(_label(found))) is None:
+        choice = self._choice(found)
+        if not found or choice is None:
             return self._unlabelled(said)
         rest = _after_label(found)
         if self.retracts(rest, choice):
             return Unread.TAKEN_BACK
         if self._names_another(found[4], choice) or self._names_another(rest.removeprefix(self._texts[choice]), choice):
             return Unread.SEVERAL
-        if (others := self._having(rest)) and choice not in others:
+        others = self._having(rest)
+        if others and choice not in others:
             return Unread.SEVERAL
         # After "(B)" a number only glosses the choice. After "B." it may be a new answer.
         first_word = rest.partition(" ")[0]
@@ -75,11 +78,13 @@ class Options:
 
     def alone(self, said: str) -> int | Unread | None:
         """By a label, a value, or a label with its own value, and no more. A capital is a label before it is a text."""
-        if (label := said.strip("()")) in self._labels:
+        label = said.strip("()")
+        if label in self._labels:
             return self._labels[label]
         if said in self._texts and said:
             return self._texts.index(said)
-        if (found := LABELLED.fullmatch(said)) and _label(found) in self._labels:
+        found = LABELLED.fullmatch(said)
+        if found and self._choice(found) is not None:
             spelled = [read_value(text).text for text in self._texts]
             if found[4] and read_value(said).text in spelled:  # As for an option that reads "B, C and D".
                 return spelled.index(read_value(said).text)
@@ -94,9 +99,9 @@ class Options:
 
     def labelled(self, said: str) -> int | None:
         """By a label alone, or with that option's own text."""
-        if not (found := LABELLED.fullmatch(said)):
-            return None
-        choice, rest = self._labels.get(_label(found)), _after_label(found)
+        found = LABELLED.fullmatch(said)
+        choice = self._choice(found)
+        rest = _after_label(found) if found else ""
         if choice is None or not rest.strip("() "):
             return choice
         own = self._texts[choice]
@@ -110,9 +115,13 @@ class Options:
         return self.labelled(sentence[found.start() :])
 
     def retracts(self, later: str, choice: int) -> bool:
-        """Whether the words after a verdict take it back."""
+        """Whether the words after a statement take it back."""
         restated = {self._labels.get(label, choice) for label in RESTATED.findall(later)}
         return bool(RETRACTION.search(later) or restated - {choice})
+
+    def _choice(self, labelled: re.Match[str] | None) -> int | None:
+        """The option that has the label in a match of LABELLED."""
+        return self._labels.get((labelled[1] or labelled[2] or labelled[3]).upper()) if labelled else None
 
     def _having(self, value: str) -> list[int]:
         return matching_options(value, self._texts) if value else []
@@ -120,14 +129,20 @@ class Options:
     def _names_another(self, rest: str, choice: int) -> bool:
         """The same label again is harmless, unless more follows it."""
         is_joined = False
-        while (found := ANOTHER.match(rest)) and (other := self._labels.get(found[1] or found[2])) is not None:
+        while found := ANOTHER.match(rest):
+            other = self._labels.get(found[1] or found[2])
+            if other is None:
+                break
             if other != choice:
                 return True
-            rest, is_joined = rest[found.end() :], bool(found[1])
+            rest = rest[found.end() :]
+            is_joined = bool(found[1])
         return is_joined and bool(rest.strip(").,"))
 
     def _unlabelled(self, said: str) -> int | Unread | None:
-        if (reply := YES_OR_NO.match(said)) and (choice := self.whole(reply[1])) is not None:
+        reply = YES_OR_NO.match(said)
+        choice = self.whole(reply[1]) if reply else None
+        if reply and choice is not None:
             return Unread.TAKEN_BACK if RETRACTION.search(said, reply.end()) else choice
         if RETRACTION.search(said):
             return Unread.TAKEN_BACK
@@ -144,12 +159,8 @@ class Options:
 
 
 def said_in(text: str) -> str:
-    """As much of a verdict as is read, in its plain spelling."""
+    """As much of a statement as is read, in its plain spelling."""
     return plain(text[:LONGEST])
-
-
-def _label(found: re.Match[str]) -> str:
-    return (found[1] or found[2] or found[3]).upper()
 
 
 def _after_label(found: re.Match[str]) -> str:

@@ -14,7 +14,9 @@ BEFORE_VARIABLE = re.compile(r"(?<=[\d}]) (?=[A-Za-z](?![A-Za-z]))")
 BRACES = re.compile(r"(?<![\w}^_\]\\])\{((?:[^{}]|\{[^{}]*\})*)\}")
 """Those that are no command's argument."""
 
-SUPERSCRIPT, SUBSCRIPT, FRACTION = re.compile("[⁰¹²³⁴-⁻ⁿ]+"), re.compile("[₀-₋]+"), re.compile("[¼-¾⅐-⅞]")
+SUPERSCRIPT = re.compile("[⁰¹²³⁴-⁻ⁿ]+")
+SUBSCRIPT = re.compile("[₀-₋]+")
+FRACTION = re.compile("[¼-¾⅐-⅞]")
 SYMBOLS = str.maketrans(
     {
         "π": r"\pi ",
@@ -56,8 +58,9 @@ def plain(text: str) -> str:
         text = BEFORE_VARIABLE.sub("", text)
     text = BEFORE_ARGUMENT.sub(r"\1", POWER.sub("^", text.strip()).replace("{,}", ","))
     text = MARKUP.sub("", SPACE.sub(" ", FONT.sub(" ", text)))
-    for _ in range(4 if "{" in text else 0):
-        text = BRACES.sub(r"\1", text)
+    if "{" in text:
+        for _ in range(4):
+            text = BRACES.sub(r"\1", text)
     if text.count("}") > text.count("{"):  # It began inside braces.
         text = text.rstrip("},. ")
     return " ".join(text.split()).lstrip("{ ").rstrip(".。*_ ").lstrip("*_")
@@ -74,9 +77,10 @@ def as_latex(text: str) -> str:
 def _normalised(text: str) -> str:
     """NFKC by itself would make 23 of 2³, and 31/4 of 3¼."""
     text = SUPERSCRIPT.sub(r"^{\g<0>}", SUBSCRIPT.sub(r"_{\g<0>}", text))
-    text = FRACTION.sub(lambda found: r"\frac{%s}{%s}" % _terms(found[0]), text)  # noqa: UP031
+    text = FRACTION.sub(_as_frac, text)
     return unicodedata.normalize("NFKC", text.replace("º", "°"))
 
 
-def _terms(fraction: str) -> tuple[str, ...]:
-    return tuple(unicodedata.normalize("NFKC", fraction).split("\N{FRACTION SLASH}"))
+def _as_frac(fraction: re.Match[str]) -> str:
+    above, below = unicodedata.normalize("NFKC", fraction[0]).split("\N{FRACTION SLASH}")
+    return rf"\frac{{{above}}}{{{below}}}"

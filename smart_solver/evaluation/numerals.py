@@ -24,11 +24,14 @@ COMPOUND = re.compile(rf"\b({'|'.join(TENS)}) ({'|'.join(UNITS)})\b")
 
 def exact_number(latex: str) -> Fraction | None:
     """If the whole text is one, as in `-1,250.5`, `3 1/4`, `1.6e-19`, `5 million` or `twenty-one`."""
-    sign = SIGN.match(latex := latex.lower())
+    latex = latex.lower()
+    sign = SIGN.match(latex)
     assert sign
-    number = _in_digits(text := latex[sign.end() :])
-    if number is None and (scaled := SCALED.fullmatch(text)) and (count := _in_digits(scaled[1])) is not None:
-        number = count * SCALES[scaled[2]]
+    text = latex[sign.end() :]
+    number = _in_digits(text)
+    if scaled := SCALED.fullmatch(text):
+        count = _in_digits(scaled[1])
+        number = count and count * SCALES[scaled[2]]
     if number is None and text[:1].isalpha():
         number = _in_words(text)
     if sign[1] and SUM.fullmatch(text):
@@ -47,19 +50,22 @@ def _in_digits(text: str) -> Fraction | None:
 
 
 def _in_words(text: str) -> Fraction | None:
-    if text == "half" or text.startswith("a "):
-        text = "one half" if text == "half" else f"one {text[2:]}"
+    text = "one half" if text == "half" else re.sub("^a ", "one ", text)
     count, _, part = text.replace("-", " ").partition(" ")
     if count in UNITS and part in PARTS:
         return Fraction(UNITS.index(count) + 1, PARTS[part])
-    total, group, follows_scale = 0, 0, True
+    total = group = 0
+    follows_scale = True
     for word in COMPOUND.sub(r"\1-\2", text).split():
         if word in BELOW_100 and follows_scale:
-            group, follows_scale = group + BELOW_100.index(word), False
+            group += BELOW_100.index(word)
+            follows_scale = False
         elif word in SCALES and group:
-            group, follows_scale = group * SCALES[word], True
+            group *= SCALES[word]
+            follows_scale = True
             if SCALES[word] >= 1000:
-                total, group = total + group, 0
+                total += group
+                group = 0
         elif not (word == "and" and follows_scale and total + group):
             return None
     return Fraction(total + group)

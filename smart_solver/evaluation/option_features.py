@@ -25,15 +25,15 @@ def option_features(rows: Sequence[Sequence[str]], with_texts: bool) -> Features
     is_numeric = np.isfinite(numbers).all(1, keepdims=True)
 
     for name, values in _number_features(np.where(is_numeric, numbers, 0)):
-        yield name, values * is_numeric
+        yield name, np.where(is_numeric, values, 0)
     positions = np.broadcast_to(np.arange(1, codes.shape[1] + 1), codes.shape)
-    yield "position", positions * ~is_numeric
-    yield "position among numbers", positions * is_numeric
+    yield "position", np.where(is_numeric, 0, positions)
+    yield "position among numbers", np.where(is_numeric, positions, 0)
     lengths = np.array(list(map(len, index)))[codes]
-    yield "shorter and longer", _pair(_below(lengths), _below(-lengths)) * ~is_numeric
+    yield "shorter and longer", np.where(is_numeric, 0, _pair(_below(lengths), _below(-lengths)))
     is_same = codes[:, :, None] == codes[:, None, :]
     yield "repeats before and after", _pair(np.tril(is_same, -1).sum(2), np.triu(is_same, 1).sum(2))
-    yield "number among texts", np.isfinite(numbers) * ~is_numeric * 1
+    yield "number among texts", (np.isfinite(numbers) & ~is_numeric).astype(int)
     if with_texts:
         yield "text", np.array([zlib.crc32(text.encode(errors="replace")) for text in index])[codes]
 
@@ -53,7 +53,7 @@ def _number_features(numbers: Floats) -> Features:
     yield "rank and rank by distances", _pair(rank, _below(np.log1p(distances).sum(2)))
     yield "rank and rank by farthest", _pair(rank, _below(distances[:, :, -1]))
     yield "rank and size", _pair(rank, np.searchsorted(GAPS, numbers))
-    yield "parity", _pair(1 + (numbers % 2 == 1), (offsets % 2 == 0).sum(2))
+    yield "parity", _pair(np.where(numbers % 2 == 1, 2, 1), (offsets % 2 == 0).sum(2))
 
 
 def _number(text: str) -> float:

@@ -30,9 +30,11 @@ def find_option_leak(puzzles: Sequence[Puzzle], cache_dir: str | Path) -> Option
     """Guesses the last fifth of each root from the rest. None unless that is well above chance, in all or in a root."""
     labelled = [puzzle for puzzle in puzzles if puzzle.answer is not None]
     train, val, test = split(labelled, DataSettings(scheme="instance"))
-    if not (held_out := val + test):
+    held_out = val + test
+    if not held_out:
         return None
-    results, of_root = [], defaultdict(list)
+    results = []
+    of_root = defaultdict(list)
     for puzzle, guessed in zip(held_out, guess(cached_guesser(train, cache_dir), held_out), strict=True):
         results.append((guessed.choice == puzzle.answer, 1 / len(puzzle.options)))
         of_root[puzzle.root].append(results[-1])

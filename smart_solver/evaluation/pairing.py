@@ -11,23 +11,25 @@ from smart_solver.puzzle import Prediction, Puzzle
 
 EXAMPLES = 3
 
-Pair = tuple[Puzzle, Prediction | None]
+Pair = tuple[Puzzle, Prediction]
+MISSING = Prediction(source=None, id="", choice=None)
+"""The answer to a puzzle that has no line."""
 
 
 def pair(puzzles: Sequence[Puzzle], predictions: Iterable[Prediction]) -> list[Pair]:
-    """Each puzzle, with the options that it was asked with, and its prediction or None.
+    """Each puzzle, with the options that it was asked with, and its prediction or MISSING.
 
     A prediction that fits no puzzle is an error.
     """
     predictions = list(predictions)
-    found: list[Pair] = [(puzzle, None) for puzzle in puzzles]
+    found = [(puzzle, MISSING) for puzzle in puzzles]
     unknown, repeated, impossible = [], [], []
     for prediction, position in zip(predictions, locate(puzzles, predictions), strict=True):
         if position is None:
             unknown.append(name_of(prediction))
             continue
         puzzle = as_asked(puzzles[position], prediction)
-        if found[position][1] is not None:
+        if found[position][1] is not MISSING:
             repeated.append(name_of(prediction))
         elif prediction.choice is not None and prediction.choice not in range(len(puzzle.options)):
             impossible.append(
@@ -82,17 +84,14 @@ def _match(
     names_of: Callable[[Puzzle], list[str]],
     normalise: Callable[[str], str],
 ) -> list[int | None]:
-    first: dict[str, int] = {}
-    others = defaultdict(list)
+    positions = defaultdict(list)
     for position, puzzle in enumerate(puzzles):
         for name in names_of(puzzle):
-            if first.setdefault(name, position) != position:
-                others[name].append(position)
+            positions[name].append(position)
 
     def find(prediction: Prediction) -> int | None:
-        if (name := normalise(prediction.id)) not in first:
-            return None
-        fitting = [at for at in (first[name], *others.get(name, ())) if prediction.source in (None, puzzles[at].source)]
+        named = positions.get(normalise(prediction.id), ())
+        fitting = [at for at in named if prediction.source in (None, puzzles[at].source)]
         if len(fitting) > 1:
             ids = some([repr(puzzles[at].id) for at in fitting])
             raise InputError(f"{name_of(prediction)} could mean any of the puzzles {ids}; name it by its own id")
@@ -103,6 +102,7 @@ def _match(
 
 def _picture_names(puzzle: Puzzle) -> list[str]:
     """With and without the extension. A bare number is left out, since it could be another set's id."""
-    if not (picture := PurePosixPath(puzzle.picture_name) if puzzle.picture_name else puzzle.picture):
+    picture = PurePosixPath(puzzle.picture_name) if puzzle.picture_name else puzzle.picture
+    if not picture:
         return []
     return [name for name in dict.fromkeys((picture.name, picture.stem)) if not name.isdecimal()]

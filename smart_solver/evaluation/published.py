@@ -1,7 +1,7 @@
 """The figures that others have published on SMART-101's test splits. They are quoted, and never measured here."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections import defaultdict
+from typing import NamedTuple
 
 from smart_solver.data.splits import SMART_ROOTS
 from smart_solver.errors import InputError
@@ -11,19 +11,18 @@ POSTER = "the CVPR 2023 poster of SMART-101's authors"
 SOLUTION = "arXiv 2406.05963"
 
 
-@dataclass(frozen=True)
-class Quoted:
-    """`accuracy` is O_acc. `groups` has it by `skill` or by `root`."""
+class Quoted(NamedTuple):
+    """`accuracy` is O_acc. The keys are those of a baseline."""
 
     name: str
     source: str
     accuracy: float
     s_acc: float | None = None
-    groups: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    by_skill: dict[str, float] | None = None
+    by_root: dict[str, float] | None = None
 
 
-@dataclass(frozen=True)
-class Published:
+class Published(NamedTuple):
     """The figures on one split, which has so many `puzzles`. `caution` is what a reader must know of them."""
 
     split: str
@@ -46,7 +45,7 @@ PUBLISHED = {
             Quoted("ResNet-50 + BERT", POSTER, 18.9, 11.7),
             Quoted("CLIP", POSTER, 24.1, 11.9),
             Quoted("Challenge solution", SOLUTION, 29.5),
-            Quoted("Second graders", POSTER, 77.1, groups={"skill": SECOND_GRADERS}),
+            Quoted("Second graders", POSTER, 77.1, by_skill=SECOND_GRADERS),
         ],
         "The second graders are a human reference, whose puzzles may be others.",
     ),
@@ -63,7 +62,7 @@ PUBLISHED = {
         "the instance split's text subset",
         3300,
         [
-            Quoted("The authors' model", POSTER, 55.9, groups={"root": TEXT_SUBSET}),
+            Quoted("The authors' model", POSTER, 55.9, by_root=TEXT_SUBSET),
             Quoted("ChatGPT-3.5", POSTER, 36.4),
         ],
         "The poster does not say if these are O_acc or S_acc. ChatGPT-3.5 was asked ten puzzles of each root.",
@@ -84,16 +83,17 @@ def published_for(scope: Scope, are_changed: bool) -> tuple[list[Quoted], list[s
 
     `are_changed` says that some answers were given to other options or pictures than the data's.
     """
-    selection, roots = scope.selection, {puzzle.root for puzzle in scope.puzzles}
+    selection = scope.selection
+    roots = {puzzle.root for puzzle in scope.puzzles}
     if not (roots <= SMART_ROOTS and all(puzzle.source == "smart101" for puzzle in scope.puzzles)):
         raise InputError("--published: figures are known only for SMART-101, and these are other puzzles")
     if selection.split != "test" or selection.folds or selection.scheme not in PUBLISHED:
         raise InputError(f"--published: no figure is known for this split ({selection.describe()})")
     is_text = selection.scheme == "instance" and roots == TEXT_SUBSET.keys()
     found = PUBLISHED["text" if is_text else selection.scheme]
-    sources: dict[str, list[str]] = {}
+    sources = defaultdict(list)
     for row in found.rows:
-        sources.setdefault(row.source, []).append(row.name)
+        sources[row.source].append(row.name)
     quoted = "; ".join(f"{', '.join(names)} from {source}" for source, names in sources.items())
     notes = [f"Quoted for {found.split}, and not measured here: {quoted}. {found.caution}".strip()]
     if found.puzzles is None:

@@ -17,14 +17,16 @@ Rule = Literal["strict", "nearest"]
 
 def interpret(found: Sequence[tuple[Puzzle | None, Prediction]], rule: Rule) -> list[Prediction]:
     """Each prediction under its puzzle's own id, with its choice read. One with no puzzle stays as it is."""
-    predictions, unread = [], []
+    predictions = []
+    unread = []
     for puzzle, prediction in found:
         if puzzle and prediction.id != puzzle.id:
             prediction = replace(prediction, id=puzzle.id)
         if puzzle and not prediction.fingerprint:
+            text = prediction.trace.get("answer")
             if prediction.choice is None and isinstance(prediction.trace.get("reply"), str):
                 prediction = _from_reply(puzzle, prediction, rule)
-            elif isinstance(text := prediction.trace.get("answer"), str):
+            elif isinstance(text, str):
                 prediction = _from_answer(puzzle, prediction, text.strip())
                 if puzzle.options and text.strip() and prediction.choice is None:
                     unread.append(f"{text[:40]!r} for {name_of(prediction)}")
@@ -36,15 +38,16 @@ def interpret(found: Sequence[tuple[Puzzle | None, Prediction]], rule: Rule) -> 
 
 
 def _from_reply(puzzle: Puzzle, prediction: Prediction, rule: Rule) -> Prediction:
-    """An empty reply has failed. One that was cut is not read, since its last verdict may be missing."""
+    """An empty reply has failed. One that was cut is not read, since its last statement may be missing."""
     trace = dict(prediction.trace)
-    reply, choice, value = trace.pop("reply"), None, None
+    reply = trace.pop("reply")
+    choice = value = cause = None
     if not reply.strip():
         trace["replies_failed"] = 1
     elif not trace.get("replies_cut"):
         choice, value, cause = _read(reply, puzzle, rule)
-        if cause:
-            trace |= {"replies_unread": 1, "unread": [cause.value]}
+    if cause:
+        trace |= {"replies_unread": 1, "unread": [cause.value]}
     return replace(prediction, choice=choice, generated=value, trace=trace | {"reasoning": reply, "reading": rule})
 
 
@@ -55,9 +58,11 @@ def _read(reply: str, puzzle: Puzzle, rule: Rule) -> tuple[int | None, str | Non
     choice = read_choice(reply, puzzle, labels=LETTERS)  # Other people's prompts label the options by position.
     if not isinstance(choice, Unread):
         return choice, None, None
-    value = read_open_answer(reply)[0] if choice is Unread.NO_OPTION and rule == "nearest" else None
-    if value and (nearest := nearest_option(value, puzzle.options)) is not None:
-        return nearest, value, None
+    if choice is Unread.NO_OPTION and rule == "nearest":
+        value, _ = read_open_answer(reply)
+        nearest = nearest_option(value, puzzle.options) if value else None
+        if nearest is not None:
+            return nearest, value, None
     return None, None, choice
 
 

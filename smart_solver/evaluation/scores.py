@@ -1,26 +1,22 @@
-"""A score: every metric from 0 to 100 with its interval, overall and by group. None where no puzzle counts."""
+"""Scores and comparisons: every metric from 0 to 100 with its interval. None where no puzzle counts."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from smart_solver.evaluation import metrics
-from smart_solver.evaluation.baselines import Baselines, baselines
-from smart_solver.evaluation.changed import count_changes, is_blind
-from smart_solver.evaluation.estimator import ALL, Estimator, Grouping
-from smart_solver.evaluation.intervals import Estimate, Floats, Resampled, Widened
-from smart_solver.evaluation.metrics import ItemScores
-from smart_solver.evaluation.pairing import Pair, pair, require_keys
+from smart_solver.evaluation.changed import changes_of, is_blind, trace_list
+from smart_solver.evaluation.estimator import ALL, Baselines, Estimates, Estimator, Grouping, baselines
+from smart_solver.evaluation.intervals import Estimate, Resampled, Widened, verdict
+from smart_solver.evaluation.pairing import pair, require_keys
 from smart_solver.puzzle import Prediction, Puzzle
 
 CATEGORIES = ("NAT", "SOC", "LAN", "TXT", "IMG", "NO", "G1-6", "G7-12")
-
-
-Guesses = Callable[[Sequence[Puzzle]], Sequence[int | None]]
-"""From puzzles, as they were asked, to the choices of a guess from their options. Empty if there is no such guess."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +78,49 @@ class Score(Figures):
 
 
 @dataclass(frozen=True)
+class Standing:
+    """One contender. Its gains are over the first, and None for the first itself. The rest is as in a Score."""
+
+    name: str
+    accuracy: Estimate | None
+    s_acc: Estimate | None
+    wosa: Estimate | None
+    text_wosa: Estimate | None
+    vl_wosa: Estimate | None
+    router_accuracy: Estimate | None
+    router_skill_accuracy: Estimate | None
+    accuracy_gain: Estimate | None
+    wosa_gain: Estimate | None
+    verdict: str
+    puzzles: int
+    roots: int
+    trained_on: int
+    unanswered: int
+    replies_cut: int
+    replies_unread: int
+    replies_failed: int
+    tokens: dict[str, int]
+    requests: int
+    by_skill: Estimates
+    """Accuracy, as in `by_tag` and `by_root`."""
+    by_tag: Estimates
+    by_root: Estimates
+    gains: dict[str, Estimates]
+    """In accuracy, by `skill`, `tag` and `root`. Empty for the first."""
+    sizes: dict[str, dict[str, tuple[int, int]]]
+    """The puzzles and the roots of each of those groups."""
+    resampled: Resampled
+    weighted: bool
+    subset: str | None
+    reading: str | None
+    changes: dict[str, int]
+
+    def estimate(self, metric: str) -> Estimate | None:
+        """The metric of this name, with its interval."""
+        return cast(Estimate | None, getattr(self, metric))
+
+
+@dataclass(frozen=True)
 class Control:
     """The puzzles that one model answered, with their own pictures and with each other's. The `failed` are left out."""
 
@@ -92,94 +131,134 @@ class Control:
 
 
 class Tally:
-    """What each puzzle adds to each metric and count. It counts by its mean over the `seeds`, each a set of answers."""
+    """What each puzzle adds to each metric and count. It counts by its mean over the `seeds`, each a set of answers.
 
-    def __init__(self, puzzles: Sequence[Puzzle], seeds: Iterable[Iterable[Prediction]]) -> None:
+    With `fixed_roots`, intervals resample instances within each root.
+    """
+
+    def __init__(
+        self, puzzles: Sequence[Puzzle], seeds: Iterable[Iterable[Prediction]], fixed_roots: bool, subset: str | None
+    ) -> None:
         require_keys(puzzles)
+        self._fixed_roots = fixed_roots
+        self._subset = subset
         self._seeds = [pair(puzzles, predictions) for predictions in seeds]
-        self.pairs: list[Pair] = self._seeds[0]
-        self.scores = _mean_over_seeds(list(map(metrics.item_scores, self._seeds)))
-        self.counts = _counts_over_seeds(list(map(metrics.item_counts, self._seeds)))
+        self.pairs = self._seeds[0]
+        self.answers = [answer for pairs in self._seeds for _, answer in pairs]
+        self.scores = metrics.item_scores(self._seeds)
+        self._counts = metrics.item_counts(self._seeds)
+
+    @cached_property
+    def estimator(self) -> Estimator:
+        """Of the puzzles, with the options that they were asked with."""
+        return Estimator([puzzle for puzzle, _ in self.pairs], self._fixed_roots)
 
     def figures(self, groups: Grouping) -> dict[str, Figures]:
         """By the group's name."""
         estimates = {metric: groups.means(scores) for metric, scores in self.scores.items()}
-        totals = {name: groups.totals(counts) for name, counts in self.counts.items()}
-        totals |= {"puzzles": groups.puzzles, "roots": groups.roots}
         found = {}
-        for name in groups.names:
+        for name in groups.members:
             own = {metric: each[name] for metric, each in estimates.items()}
-            fields: dict[str, Any] = {metric: each and each.value for metric, each in own.items()}
-            fields |= {count: each[name] for count, each in totals.items()}
-            intervals = {metric: each.interval for metric, each in own.items() if each and each.interval}
-            widened = [metric for metric, each in own.items() if isinstance(each, Widened)]
-            found[name] = Figures(**fields, intervals=intervals, widened=widened)
+            values: dict[str, Any] = {metric: each and each.value for metric, each in own.items()}
+            found[name] = Figures(
+                **self.counts(groups, name),
+                **values,
+                intervals={metric: each.interval for metric, each in own.items() if each and each.interval},
+                widened=[metric for metric, each in own.items() if isinstance(each, Widened)],
+            )
         return found
 
-    def score(
-        self, estimator: Estimator, subset: str | None, beside: Baselines, new_questions: Figures | None = None
-    ) -> Score:
-        """The score, `beside` these baselines. Its tokens and requests are those of one seed, on average."""
-        tags = self.figures(estimator.by["tag"])
-        categories = [tags[name].accuracy or 0 for name in CATEGORIES if name in tags]
-        every = [both for pairs in self._seeds for both in pairs]
-        return Score(
-            **vars(self.figures(estimator.whole)[ALL]),
-            by_skill=self.figures(estimator.by["skill"]),
-            by_root=self.figures(estimator.by["root"]),
-            by_tag=tags,
-            category_mean=fmean(categories) if len(categories) == len(CATEGORIES) else None,
-            tokens={kind: round(count / len(self._seeds)) for kind, count in metrics.tokens(every).items()},
-            requests=round(metrics.requests(every) / len(self._seeds)),
-            baselines=beside,
-            unread=metrics.count_causes(every, "unread"),
-            failures=metrics.count_causes(every, "failures"),
-            resampled=estimator.resampled,
-            weighted=metrics.has_weights(estimator.puzzles),
-            subset=subset,
-            reading=metrics.reading_rule(self.pairs),
-            changes=count_changes(answer for _, answer in self.pairs),
-            new_questions=new_questions,
-        )
+    def counts(self, groups: Grouping, name: str) -> dict[str, Any]:
+        """The counts that stand beside the scores of one group."""
+        puzzles, roots = groups.sizes[name]
+        members = np.array(groups.members[name])
+        return {"puzzles": puzzles, "roots": roots} | {
+            key: int(each[members].sum()) for key, each in self._counts.items()
+        }
+
+    def circumstances(self, estimator: Estimator) -> dict[str, Any]:
+        """The fields that say how to read a Score or a Standing. Tokens and requests are one seed's, on average."""
+
+        def mean(key: str) -> int:
+            return round(sum(metrics.trace_count(answer, key) for answer in self.answers) / len(self._seeds))
+
+        return {
+            "tokens": {"prompt": mean("prompt_tokens"), "completion": mean("completion_tokens")},
+            "requests": mean("requests"),
+            "resampled": estimator.resampled,
+            "weighted": len({puzzle.weight for puzzle in estimator.puzzles}) > 1,
+            "subset": self._subset,
+            "reading": metrics.reading_rule(self.pairs),
+            "changes": dict(Counter(change for _, answer in self.pairs for change in changes_of(answer))),
+        }
 
 
 def score(
     puzzles: Sequence[Puzzle],
     predictions: Iterable[Prediction],
-    guesses: Guesses | None = None,
+    guesses: Callable[[Sequence[Puzzle]], Sequence[int | None]] | None = None,
     fixed_roots: bool = False,
     subset: str | None = None,
     known_questions: Collection[tuple[str, str]] = (),
 ) -> Score:
-    """A puzzle with no prediction is wrong. With `fixed_roots`, intervals resample instances within each root.
+    """A puzzle with no prediction is wrong. `known_questions` are training's contexts and questions.
 
-    `known_questions` are training's contexts and questions.
+    `guesses` takes the puzzles as they were asked, and gives the choices of a guess from their options, if it has any.
     """
-    tally = Tally(puzzles, [predictions])
-    asked = [puzzle for puzzle, _ in tally.pairs]
-    estimator = Estimator(asked, fixed_roots)
-    is_known = [
-        (puzzle.text_only or is_blind(answer)) and (puzzle.context, puzzle.question) in known_questions
-        for puzzle, answer in tally.pairs
+
+    def causes(key: str) -> dict[str, int]:
+        return dict(Counter(cause for answer in tally.answers for cause in trace_list(answer, key)).most_common())
+
+    tally = Tally(puzzles, [predictions], fixed_roots, subset)
+    estimator = tally.estimator
+    new = [
+        position
+        for position, (puzzle, answer) in enumerate(tally.pairs)
+        if not (puzzle.text_only or is_blind(answer)) or (puzzle.context, puzzle.question) not in known_questions
     ]
-    new, new_questions = np.flatnonzero(np.logical_not(is_known)), None
-    if 0 < len(new) < len(asked):
-        new_questions = tally.figures(estimator.among(new))[ALL]
-    beside = baselines(estimator, guesses(asked) if guesses else (), tally.scores["accuracy"])
-    return tally.score(estimator, subset, beside, new_questions)
+    by = {by: tally.figures(groups) for by, groups in estimator.by.items()}
+    categories = [by["tag"][name].accuracy or 0 for name in CATEGORIES if name in by["tag"]]
+    return Score(
+        **vars(tally.figures(estimator.whole)[ALL]),
+        **tally.circumstances(estimator),
+        by_skill=by["skill"],
+        by_root=by["root"],
+        by_tag=by["tag"],
+        category_mean=fmean(categories) if len(categories) == len(CATEGORIES) else None,
+        baselines=baselines(estimator, guesses(estimator.puzzles) if guesses else (), tally.scores["accuracy"]),
+        unread=causes("unread"),
+        failures=causes("failures"),
+        new_questions=tally.figures(estimator.among(new))[ALL] if 0 < len(new) < len(puzzles) else None,
+    )
 
 
-def _mean_over_seeds(seeds: Sequence[Mapping[str, ItemScores]]) -> dict[str, ItemScores]:
-    """A seed in which a puzzle does not count, as where it was not routed, is left out of that puzzle's mean."""
-    found = {}
-    for metric in seeds[0]:
-        values, weights = np.stack([seed[metric] for seed in seeds], axis=1)
-        counted = weights > 0
-        found[metric] = ItemScores((values * counted).sum(0) / np.maximum(1, counted.sum(0)), weights.max(0))
+def compare(
+    puzzles: Sequence[Puzzle],
+    contenders: Mapping[str, Sequence[Sequence[Prediction]]],
+    fixed_roots: bool = False,
+    subset: str | None = None,
+) -> list[Standing]:
+    """A contender has one set of predictions for each seed."""
+    return standings({name: Tally(puzzles, seeds, fixed_roots, subset) for name, seeds in contenders.items()})
+
+
+def standings(tallies: Mapping[str, Tally]) -> list[Standing]:
+    """Each against the first, paired puzzle by puzzle."""
+    first = next(iter(tallies.values()))
+    estimator = first.estimator
+    to_beat = first.scores["accuracy"].values
+    found = []
+    for name, tally in tallies.items():
+        right = tally.scores["accuracy"]
+        own = tally.counts(estimator.whole, ALL) | tally.circumstances(estimator)
+        own |= {metric: estimator.whole.means(scores)[ALL] for metric, scores in tally.scores.items()}
+        own |= {f"by_{by}": groups.means(right) for by, groups in estimator.by.items()}
+        own["sizes"] = {by: groups.sizes for by, groups in estimator.by.items()}
+        if tally is first:
+            own |= {"gains": {}, "accuracy_gain": None, "wosa_gain": None}
+        else:
+            own["gains"] = {by: groups.gains(right, to_beat) for by, groups in estimator.by.items()}
+            own["accuracy_gain"] = estimator.whole.gains(right, to_beat)[ALL]
+            own["wosa_gain"] = estimator.whole.gains(tally.scores["wosa"], to_beat)[ALL]
+        found.append(Standing(name, **own, verdict=verdict(own["wosa_gain"])))
     return found
-
-
-def _counts_over_seeds(seeds: Sequence[Mapping[str, Floats]]) -> dict[str, Floats]:
-    """Replies add up; a puzzle counts once, however many seeds left it unanswered or trained on it."""
-    stacked = {name: np.stack([seed[name] for seed in seeds]) for name in seeds[0]}
-    return {name: each.sum(0) if name in metrics.REPLY_COUNTS else each.max(0) for name, each in stacked.items()}

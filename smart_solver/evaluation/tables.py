@@ -5,36 +5,18 @@ from itertools import chain
 from typing import Any
 
 from smart_solver.errors import InputError
-from smart_solver.evaluation.baselines import Baselines
+from smart_solver.evaluation import metrics
 from smart_solver.evaluation.changed import LABELS, changes_of
-from smart_solver.evaluation.comparison import Standing
+from smart_solver.evaluation.estimator import Baselines
 from smart_solver.evaluation.formats import GAIN, Cell, Gain, Judged, Kind, Table, cell_text
 from smart_solver.evaluation.intervals import RESAMPLING, Estimate, Resampled, Widened, verdict
-from smart_solver.evaluation.metrics import (
-    REPLY_COUNTS,
-    Breakdown,
-    is_right,
-    reading_rule,
-    why_unanswered,
-    why_unread,
-)
+from smart_solver.evaluation.metrics import Breakdown
 from smart_solver.evaluation.naming import Unread
-from smart_solver.evaluation.pairing import Pair, pair, some
+from smart_solver.evaluation.pairing import pair, some
 from smart_solver.evaluation.published import Quoted
-from smart_solver.evaluation.scores import Figures, Score
+from smart_solver.evaluation.scores import Score, Standing
 from smart_solver.puzzle import LETTERS, Prediction, Puzzle
 
-ANSWER_COLUMNS = (
-    "choice",
-    "choice_text",
-    "right",
-    "probability",
-    "generated",
-    "route",
-    "changes",
-    "unanswered",
-    "unread",
-)
 USAGE = ("Requests", "Prompt tokens", "Reply tokens")
 REMEDIES: dict[str, str] = {
     Unread.NO_VERDICT: " (a prompt can ask for a last line such as `Answer: B`)",
@@ -53,7 +35,8 @@ def shown_metrics(*results: Score | Standing) -> dict[str, str]:
     def has(metric: str) -> bool:
         return any(result.estimate(metric) for result in results)
 
-    is_weighted, is_routed = any(result.weighted for result in results), has("router_accuracy")
+    is_weighted = any(result.weighted for result in results)
+    is_routed = has("router_accuracy")
     is_written = any("no options" in result.changes for result in results)
     as_in_paper = is_weighted or is_routed or is_written
     titles = {"accuracy": "O_acc" if as_in_paper else "Accuracy"}
@@ -71,24 +54,24 @@ def shown_metrics(*results: Score | Standing) -> dict[str, str]:
 def score_table(score: Score, name: str = "This run") -> Table:
     """The answers' row, and one for each baseline with the answers' paired gain on it."""
     titles = shown_metrics(score)
-    rows: list[list[Cell]] = [[name, *map(score.estimate, titles), None, None]]
+    rows: list[list[Cell]] = [[name, *map(score.estimate, titles)]]
     for baseline, found in score.baselines.items():
         rows.append([baseline, *map(found.get, titles), *against_baseline(found["gain"], name)])
     header = ["Answers", *titles.values(), "Gain on the baseline", "Verdict"]
-    return Table(header, rows, notes(score) + score_notes(score)).without_empty_columns()
+    return Table(header, rows, notes(score) + score_notes(score))
 
 
 def breakdown_table(score: Score, by: Breakdown) -> Table:
     """One row for each skill, tag or root."""
-    groups: Mapping[str, Figures] = _require_groups(getattr(score, f"by_{by}"), by)
+    groups = _require_groups(getattr(score, f"by_{by}"), by)
     titles = shown_metrics(score)
     others = [metric for metric in ("s_acc", "wosa", "router_accuracy") if metric in titles]
     rows: list[list[Cell]] = [
-        [name, figures.puzzles, figures.estimate("accuracy"), *(getattr(figures, metric) for metric in others)]
+        [name, figures.puzzles, figures.estimate("accuracy"), *map(vars(figures).get, others)]
         for name, figures in groups.items()
     ]
     header = [by.capitalize(), "Puzzles", titles["accuracy"], *(titles[metric] for metric in others)]
-    return Table(header, rows, notes(score) + score_notes(score, [by], is_whole=False)).without_empty_columns()
+    return Table(header, rows, notes(score) + score_notes(score, [by], is_whole=False))
 
 
 def comparison_table(
@@ -101,92 +84,103 @@ def comparison_table(
 
     Its columns are the metrics, or with `by` the accuracy and the gain on each skill, tag or root.
     """
-    first, titles = standings[0], shown_metrics(*standings)
+    first = standings[0]
+    titles = shown_metrics(*standings)
     main = "wosa" if "wosa" in titles else "accuracy"
     sizes = _require_groups(first.sizes[by], by) if by else {}
     shown = [metric for metric in titles if metric in ("accuracy", main) or not (by or "skill" in metric)]
 
     def scores(figures: Mapping[str, Any]) -> list[Cell]:
         """Only the metric that the verdict rests on has its interval, to keep the table narrow."""
-        cells = [figures[f"by_{by}"][group] for group in sizes]
+        groups = figures.get(f"by_{by}") or {}
+        cells = list(map(groups.get, sizes))
         for metric in shown:
             found = figures.get(metric)
-            cells.append(found if metric == main or not found else Estimate(found.value, None))
+            cells.append(Estimate(found.value, None) if metric != main and isinstance(found, Estimate) else found)
         return cells
 
+    answers: list[list[Cell]] = []
+    verdicts: dict[tuple[int, int], str] = {}
+    judged_columns = [*range(1, 1 + len(sizes)), 1 + len(sizes) + shown.index(main)]
+    for number, row in enumerate(standings):
+        gains = [*map(row.gains.get(by or "", {}).get, sizes), row.wosa_gain]
+        verdicts |= {(number, column): verdict(gain) for column, gain in zip(judged_columns, gains, strict=True)}
+        judged = [gain and Judged(*gain) for gain in gains] if by else [_gain(row.wosa_gain), row.verdict or None]
+        usage = [count or None for count in (row.requests, *row.tokens.values())]
+        answers.append([row.name, *scores(vars(row)), *judged, *usage])
     blocks: dict[Kind, list[list[Cell]]] = {
-        "answers": [[row.name, *scores(vars(row)), *_gain_cells(row, by), *_usage_cells(row)] for row in standings],
+        "answers": answers,
         "baseline": [[name, *scores(found)] for name, found in (baselines or {}).items()],
-        "quoted": [],
-        "count": [],
+        "quoted": [[f"{each.name} (quoted)", *scores(each._asdict())] for each in quoted],
     }
-    for each in quoted:
-        groups = each.groups.get(by or "", {})
-        blocks["quoted"].append([f"{each.name} (quoted)", *map(groups.get, sizes), *map(vars(each).get, shown)])
+    headings = {}
     if by:
-        blocks["count"].append(["Puzzles", *(puzzles for puzzles, _ in sizes.values()), first.puzzles])
-    if by and by != "root" and first.resampled == "roots":
-        blocks["count"].append(["Roots", *(roots for _, roots in sizes.values()), first.roots])
-
-    header, headings = ["Answers", *sizes, *(titles[metric] for metric in shown)], {}
-    if by:
+        blocks["count"] = [["Puzzles", *(puzzles for puzzles, _ in sizes.values()), first.puzzles]]
+        if by != "root" and first.resampled == "roots":
+            blocks["count"].append(["Roots", *(roots for _, roots in sizes.values()), first.roots])
         headings = {f"{GAIN}: {group}": (GAIN, group) for group in sizes} | {GAIN: (GAIN, titles[main])}
         headings |= {title: ("Answers", title) for title in USAGE}
-    header += headings or [GAIN, "Verdict", *USAGE]
-    rows = [row + [None] * (len(header) - len(row)) for row in chain(*blocks.values())]
+    header = ["Answers", *sizes, *(titles[metric] for metric in shown), *(headings or [GAIN, "Verdict", *USAGE])]
+    rows = list(chain(*blocks.values()))
     told = [
         _size(first.puzzles, first.subset),
-        *(f"{row.name}: {' '.join(own)}" for row in standings if (own := _cautions(row))),
-        *_reading([row.reading for row in standings]),
+        *(f"{row.name}: {' '.join(_cautions(row))}" for row in standings if _cautions(row)),
+        *_reading(row.reading for row in standings),
         *comparison_notes(standings, by, chain(*rows)),
     ]
-    kinds = [kind for kind, own in blocks.items() for _ in own]
-    return Table(header, rows, told, kinds, headings).without_empty_columns()
+    return Table(header, rows, told, [kind for kind, own in blocks.items() for _ in own], headings, verdicts)
 
 
 def puzzle_table(
     puzzles: Sequence[Puzzle], contenders: Mapping[str, Sequence[Prediction]], subset: str | None = None
 ) -> Table:
     """One row for each puzzle, with its right answer. Among several contenders, a column starts with its own's name."""
-    columns: dict[str, list[Cell]] = {
-        "id": [puzzle.id for puzzle in puzzles],
-        "root": [puzzle.root for puzzle in puzzles],
-        "skill": [puzzle.skill and puzzle.skill.value for puzzle in puzzles],
-        "tags": ["; ".join(puzzle.tags) or None for puzzle in puzzles],
-        "weight": [puzzle.weight for puzzle in puzzles],
-        "question": [puzzle.question for puzzle in puzzles],
-        "answer": [None if puzzle.answer is None else LETTERS[puzzle.answer] for puzzle in puzzles],
-        "answer_text": [puzzle.answer_text for puzzle in puzzles],
-    }
+    rows: list[dict[str, Cell]] = [
+        {
+            "id": puzzle.id,
+            "root": puzzle.root,
+            "skill": puzzle.skill and puzzle.skill.value,
+            "tags": _joined(puzzle.tags),
+            "weight": puzzle.weight,
+            "question": puzzle.question,
+            "answer": _letter(puzzle.answer),
+            "answer_text": puzzle.answer_text,
+        }
+        for puzzle in puzzles
+    ]
     rules = []
     for name, predictions in contenders.items():
-        cells = list(map(_answer_cells, pairs := pair(puzzles, predictions)))
-        rules.append(reading_rule(pairs))
+        pairs = pair(puzzles, predictions)
+        rules.append(metrics.reading_rule(pairs))
         prefix = f"{name}: " if len(contenders) > 1 else ""
-        columns |= {
-            prefix + title: list(column) for title, column in zip(ANSWER_COLUMNS, zip(*cells, strict=True), strict=True)
-        }
-    rows = list(map(list, zip(*columns.values(), strict=True)))
-    return Table(list(columns), rows, [_size(len(puzzles), subset), *_reading(rules)]).without_empty_columns()
+        for row, both in zip(rows, pairs, strict=True):
+            row |= {prefix + title: cell for title, cell in _answer_cells(*both).items()}
+    return Table(list(rows[0]), [list(row.values()) for row in rows], [_size(len(puzzles), subset), *_reading(rules)])
 
 
 def notes(score: Score) -> list[str]:
     """The sentences that must stand beside a score, besides those on its intervals."""
     lost = [f"{count:,} unread: {cause}{REMEDIES.get(cause, '')}." for cause, count in score.unread.items()]
     lost += [f"{count:,} failed: {cause}" for cause, count in list(score.failures.items())[:5]]
-    said = [_size(score.puzzles, score.subset), *_cautions(score), *lost, *_reading([score.reading])]
-    return [*said, *new_questions_note(score)]
+    return [
+        _size(score.puzzles, score.subset),
+        *_cautions(score),
+        *lost,
+        *_reading([score.reading]),
+        *new_questions_note(score),
+    ]
 
 
 def score_notes(score: Score, shown: Sequence[Breakdown] = (), is_whole: bool = True) -> list[str]:
     """On the intervals of the `shown` breakdowns; and if it `is_whole`, on those of the score and its gains."""
     cells: list[Cell] = []
-    gains, roots = [], {}
+    gains = []
+    roots = {}
     if is_whole:
         cells += map(score.estimate, shown_metrics(score))
         gains = [(found["gain"], found["accuracy"]) for found in score.baselines.values()]
     for by in shown:
-        groups: Mapping[str, Figures] = getattr(score, f"by_{by}")
+        groups = getattr(score, f"by_{by}")
         cells += [figures.estimate("accuracy") for figures in groups.values()]
         roots[by] = {name: figures.roots for name, figures in groups.items()}
     return _interval_notes(score.resampled, roots, cells, gains)
@@ -194,9 +188,10 @@ def score_notes(score: Score, shown: Sequence[Breakdown] = (), is_whole: bool = 
 
 def comparison_notes(standings: Sequence[Standing], by: Breakdown | None, others: Iterable[Cell] = ()) -> list[str]:
     """On the intervals of the contenders' scores and gains, overall or `by` group, and on `others` beside them."""
-    first, cells = standings[0], list(others)
+    first = standings[0]
+    cells = list(others)
     gains = [(row.wosa_gain, first.wosa) for row in standings]
-    roots: dict[Breakdown, dict[str, int]] = {}
+    roots = {}
     if by:
         roots[by] = {name: count for name, (_, count) in first.sizes[by].items()}
         for row in standings:
@@ -234,7 +229,8 @@ def changes_note(result: Score | Standing) -> str:
 
 def new_questions_note(score: Score) -> list[str]:
     """A model that answers from the text alone can learn a training question's answer by heart."""
-    if not (new := score.new_questions):
+    new = score.new_questions
+    if not new:
         return []
     titles = shown_metrics(score)
     figures = [f"{titles[name]} {cell_text(new.estimate(name))}" for name in ("accuracy", "s_acc") if name in titles]
@@ -269,36 +265,31 @@ def _interval_notes(
     return found
 
 
-def _gain_cells(row: Standing, by: Breakdown | None) -> list[Cell]:
-    if not by:
-        return [_gain(row.wosa_gain), row.verdict or None]
-    gains = [*(row.gains.get(by) or dict.fromkeys(row.sizes[by])).values(), row.wosa_gain]
-    return [gain and Judged(*gain) for gain in gains]
+def _answer_cells(puzzle: Puzzle, answer: Prediction) -> dict[str, Cell]:
+    return {
+        "choice": _letter(answer.choice),
+        "choice_text": None if answer.choice is None else puzzle.options[answer.choice],
+        "right": int(metrics.is_right(puzzle, answer)) if puzzle.has_key else None,
+        "probability": metrics.chosen_probability(answer),
+        "generated": answer.generated,
+        "route": str(answer.trace["route"]) if "route" in answer.trace else None,
+        "changes": _joined(changes_of(answer)),
+        "unanswered": _joined(metrics.why_unanswered(puzzle, answer)),
+        "unread": _joined(metrics.why_unread(answer)),
+    }
 
 
-def _usage_cells(row: Standing) -> list[Cell]:
-    return [count or None for count in (row.requests, row.tokens["prompt"], row.tokens["completion"])]
+def _letter(option: int | None) -> str | None:
+    return None if option is None else LETTERS[option]
 
 
-def _answer_cells(both: Pair) -> tuple[Cell, ...]:
-    puzzle, answer = both
-    right = int(is_right(puzzle, answer)) if puzzle.has_key else None
-    unanswered = "; ".join(why_unanswered(puzzle, answer)) or None
-    if answer is None:
-        return None, None, right, None, None, None, None, unanswered, None
-    letter = text = probability = None
-    if (choice := answer.choice) is not None:
-        letter, text = LETTERS[choice], puzzle.options[choice]
-        probability = answer.probabilities[choice] if choice < len(answer.probabilities) else None
-    route = str(answer.trace["route"]) if "route" in answer.trace else None
-    changes = "; ".join(changes_of(answer)) or None
-    unread = "; ".join(why_unread(answer)) or None
-    return letter, text, right, probability, answer.generated, route, changes, unanswered, unread
+def _joined(words: Iterable[str]) -> str | None:
+    return "; ".join(words) or None
 
 
 def _values_differ(result: Score | Standing) -> bool:
     """Whether S_acc says something new. Options that repeat part it from accuracy by less than this."""
-    exact, chosen = result.estimate("s_acc"), result.estimate("accuracy")
+    exact, chosen = map(result.estimate, ("s_acc", "accuracy"))
     return bool(exact and chosen and abs(exact.value - chosen.value) >= 0.5)
 
 
@@ -312,12 +303,13 @@ def _cautions(result: Score | Standing) -> list[str]:
         found.append(f"{result.unanswered:,} UNANSWERED, counted as wrong.")
     if result.trained_on:
         found.append(f"TRAINED ON {result.trained_on:,} of these puzzles, so this is no measure of unseen ones.")
-    if any(counts := [getattr(result, name) for name in REPLY_COUNTS]):
+    counts = [getattr(result, name) for name in metrics.REPLY_COUNTS]
+    if any(counts):
         found.append("Replies: {:,} cut, {:,} unread and {:,} failed.".format(*counts))
     return found
 
 
-def _reading(rules: Sequence[str | None]) -> list[str]:
+def _reading(rules: Iterable[str | None]) -> list[str]:
     return [f"Replies were read by {READINGS.get(rule, rule)}." for rule in dict.fromkeys(rules) if rule]
 
 

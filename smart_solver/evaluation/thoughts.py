@@ -23,11 +23,16 @@ class Parts(NamedTuple):
 
 def split_thoughts(reply: str) -> Parts:
     """A chat template may open the thoughts, so that the reply only closes them."""
-    spoken, thoughts, start, is_thinking = list[str](), list[str](), 0, False
+    spoken: list[str] = []
+    thoughts: list[str] = []
+    start = 0
+    is_thinking = False
     for mark in MARK.finditer(reply):
         (thoughts if is_thinking else spoken).append(reply[start : mark.start()])
         if not (is_thinking or mark["opens"]):
-            spoken, thoughts = [], thoughts + spoken
-        start, is_thinking = mark.end(), bool(mark["opens"])
+            thoughts += spoken
+            spoken = []
+        start = mark.end()
+        is_thinking = bool(mark["opens"])
     (thoughts if is_thinking else spoken).append(reply[start:])
     return Parts("\n".join(spoken).strip(), "\n".join(thoughts).strip(), is_thinking)

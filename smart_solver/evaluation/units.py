@@ -70,7 +70,8 @@ def split_unit(latex: str) -> tuple[str, Unit]:
     latex = MANGLED.sub(r" \1", latex)
     for start in STARTS.finditer(latex):
         amount, text = latex[: start.start()], latex[start.start() :]
-        if UNIT.fullmatch(text) and (unit := _unit(text, is_spaced=amount.endswith(" "))):
+        unit = _unit(text, is_spaced=amount.endswith(" ")) if UNIT.fullmatch(text) else None
+        if unit:
             return amount.strip(), unit
     return latex, Unit()
 
@@ -83,5 +84,5 @@ def _unit(text: str, is_spaced: bool) -> Unit | None:
     for pattern, spelling in RESPELLINGS:
         name = pattern.sub(spelling, name)
     is_known = all(SYMBOL.fullmatch(word) or len(word) > (2 if is_spaced else 4) for word in words)
-    is_lone_letter = len(words) == 1 and len(words[0]) == 1 and words[0].isascii() and words[0].isalpha()
+    is_lone_letter = bool(re.fullmatch("[A-Za-z]", "".join(words)))
     return Unit(name, may_be_variable=not is_known or (is_lone_letter and not is_spaced))

@@ -11,8 +11,10 @@ from smart_solver.evaluation.notation import as_latex, plain
 from smart_solver.evaluation.numerals import exact_number
 from smart_solver.evaluation.units import Unit, split_unit
 
-LONGEST_FORMULA, LONGEST_TEXT = 300, 2000
-"""Characters. Past the first a value is compared as text, and past the second as it stands."""
+LONGEST_FORMULA = 300
+"""Characters. A longer value is compared as text."""
+LONGEST_TEXT = 2000
+"""A longer one is compared as it stands."""
 CURRENCY = re.compile(r"[-$*\s]*?(?:\\(\$)|([€£¥])|(\$)(?=[\d.][^$]*$))")
 IDLE_SPACE = re.compile(r"(?<![^\W\d]) (?!\d)|(?<!\d) (?![^\W\d])|(?<=\D) (?=\d)")
 """One that parts neither two words nor two numbers."""
@@ -44,12 +46,14 @@ def matching_options(value: str, options: Sequence[str]) -> list[int]:
     """Those that have this very text, or else this value, with its own unit if any has. A repeat is left out."""
     if value in options:
         return [options.index(value)]
-    ours, theirs = read_value(value), {read_value(option): options.index(option) for option in reversed(options)}
+    ours = read_value(value)
+    theirs = list(map(read_value, options))
     equal = [own for own in theirs if own.latex == ours.latex != ""]
     if not equal:
         alike = [own for own in theirs if own.text == ours.text] or theirs
         equal = [own for own in alike if not _differ_in_order(ours, own) and _same(ours, own)]
-    return sorted(theirs[own] for own in [own for own in equal if own.unit == ours.unit] or equal)
+    in_same_unit = [own for own in equal if own.unit == ours.unit]
+    return sorted(set(map(theirs.index, in_same_unit or equal)))
 
 
 def nearest_option(value: str, options: Sequence[str]) -> int | None:
@@ -86,17 +90,18 @@ def read_value(text: str) -> Value:
     if len(latex) > LONGEST_FORMULA:
         return Value(spelled, latex)
     if currency := CURRENCY.match(text):
-        amount, unit = re.sub("[€£¥] ?", "", latex), Unit(currency[currency.lastindex or 0])
+        amount = re.sub("[€£¥] ?", "", latex)
+        unit = Unit(currency[currency.lastindex or 0])
         if " per " in amount:
             amount, _, each = amount.partition(" per ")
             unit = Unit(f"{unit.name}/{each}")
-    elif (number := exact_number(latex)) is not None:
-        return Value(spelled, latex, latex, Unit(), number)
+    elif exact_number(latex) is not None:
+        return Value(spelled, latex, latex, Unit(), exact_number(latex))
     else:
         amount, unit = split_unit(latex)
     number = exact_number(amount)
     if number is None and (unit.may_be_variable or not is_formula(amount) or has_variable(amount)):
-        amount, unit = latex, Unit()
+        return Value(spelled, latex, latex)
     return Value(spelled, latex, amount, unit, number)
 
 

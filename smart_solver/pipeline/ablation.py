@@ -16,13 +16,12 @@ from smart_solver.config import Devices, Settings, chats_of
 from smart_solver.data.sources import read_puzzles
 from smart_solver.errors import InputError, StageError
 from smart_solver.evaluation.asked import Selection
-from smart_solver.evaluation.baselines import Baselines, baselines
-from smart_solver.evaluation.comparison import Standing, compare
-from smart_solver.evaluation.estimator import Estimator
+from smart_solver.evaluation.estimator import Baselines, Estimator, baselines
 from smart_solver.evaluation.formats import SUFFIXES, Cell, Table
 from smart_solver.evaluation.metrics import Breakdown
 from smart_solver.evaluation.pairing import require_keys
 from smart_solver.evaluation.scope import scope_of
+from smart_solver.evaluation.scores import Standing, compare
 from smart_solver.evaluation.tables import comparison_table
 from smart_solver.pipeline.answer_sets import require_choice
 from smart_solver.pipeline.answering import answer_with

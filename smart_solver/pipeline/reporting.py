@@ -19,12 +19,12 @@ from smart_solver.evaluation.changed import changes_of, labelled
 from smart_solver.evaluation.controls import TITLES, Effect, effect
 from smart_solver.evaluation.pairing import pair
 from smart_solver.evaluation.scope import Scope
-from smart_solver.evaluation.scores import Control, Score
+from smart_solver.evaluation.scores import Control, Score, standings
 from smart_solver.pipeline.answer_sets import AnswerSet, load_answers
 from smart_solver.pipeline.answering import PREDICT_TAKES, answer_with
 from smart_solver.presets import is_config
 from smart_solver.puzzle import Puzzle
-from smart_solver.report.inputs import Origin, OtherRun
+from smart_solver.report.facts import Origin, OtherRun
 from smart_solver.runs import Run, open_run
 from smart_solver.runtime.files import read_text, require_writable, user_path, write_atomically
 from smart_solver.runtime.processes import is_lead
@@ -174,7 +174,7 @@ def _write_page(
             name=other_title[0],
             predictions=other.predictions,
             score=scope.score(other.predictions),
-            standings=scope.compare({other_title[0]: other.predictions, title: own.predictions}),
+            standings=standings(scope.tallies({other_title[0]: other.predictions, title: own.predictions})),
             origin=_origin(scope, other),
         )
     write_report(

@@ -13,13 +13,13 @@ from smart_solver.data.sources import collector_paused
 from smart_solver.errors import InputError
 from smart_solver.evaluation import tables, texts
 from smart_solver.evaluation.changed import LABELS
-from smart_solver.evaluation.comparison import Standing
+from smart_solver.evaluation.estimator import baselines
 from smart_solver.evaluation.formats import Table
 from smart_solver.evaluation.pairing import pair, require_keys
 from smart_solver.evaluation.published import published_for
 from smart_solver.evaluation.replies import Rule
 from smart_solver.evaluation.scope import Scope, scope_of
-from smart_solver.evaluation.scores import Score
+from smart_solver.evaluation.scores import Score, Standing, standings
 from smart_solver.pipeline.answer_sets import (
     Answers,
     Contenders,
@@ -62,7 +62,7 @@ def score_texts(
     """BLEU, ROUGE-L and embedding similarity of rationales and open answers. This one loads an embedding model."""
     scope, [own] = load_answers([answers], data, split, scheme, **reading)
     require_keys(scope.puzzles)
-    return texts.text_scores(pair(scope.puzzles, own.predictions), fixed_roots=scope.fixed_roots)
+    return texts.text_scores(pair(scope.puzzles, own.predictions), scope.fixed_roots)
 
 
 def compare(
@@ -77,7 +77,7 @@ def compare(
     `runs` may give each a name, and a field such as `NAME:reply` is for that one alone.
     """
     scope, answers = _named_answers(runs, data, split, scheme, **reading)
-    return scope.compare(answers)
+    return standings(scope.tallies(answers))
 
 
 @collector_paused()
@@ -102,14 +102,16 @@ def table(
     scope, answers = _named_answers(runs, data, split, scheme, **reading)
     if by == "puzzle":
         return tables.puzzle_table(scope.puzzles, answers, scope.subset)
-    name, first = next(iter(answers.items()))
+    name = next(iter(answers))
     if len(answers) == 1 and not (published or figure):
-        result = scope.score(first)
+        result = scope.score(answers[name])
         return tables.breakdown_table(result, by) if by else tables.score_table(result, name)
-    standings = scope.compare(answers)
-    are_changed = any(LABELS.keys() & row.changes for row in standings)
+    tallies = scope.tallies(answers)
+    rows = standings(tallies)
+    are_changed = any(LABELS.keys() & row.changes for row in rows)
     quoted, notes = published_for(scope, are_changed) if published else ([], [])
-    found = tables.comparison_table(standings, by, scope.baselines(first), quoted)
+    first = tallies[name].estimator
+    found = tables.comparison_table(rows, by, baselines(first, scope.guesses(first.puzzles)), quoted)
     found.notes.extend(notes)
     draw(found)
     return found
@@ -122,7 +124,8 @@ def figure_writer(figure: str | Path | None) -> Callable[[Table], None]:
 
     from smart_solver.report.figure import require_figure_place, write_figure
 
-    require_figure_place(path := user_path(figure))
+    path = user_path(figure)
+    require_figure_place(path)
     return partial(write_figure, path=path)
 
 
@@ -155,15 +158,14 @@ def evaluate(
     return scope.score(predictions)
 
 
-def _prediction(puzzle: Puzzle, given: object) -> Prediction:
-    unanswered = Prediction(source=puzzle.source, id=puzzle.id, choice=None)
-    if given is None:
-        return unanswered
-    if not puzzle.options and isinstance(given, str):
-        return replace(unanswered, generated=given)
+def _prediction(puzzle: Puzzle, given: Any) -> Prediction:
+    answer = partial(Prediction, source=puzzle.source, id=puzzle.id)
+    if given is None or (isinstance(given, str) and not puzzle.options):
+        return answer(choice=None, generated=given)
     with suppress(TypeError):  # NumPy's and torch's whole numbers are indexes too.
-        if not isinstance(given, bool) and 0 <= (choice := operator.index(given)) < len(puzzle.options):  # type: ignore[arg-type]
-            return replace(unanswered, choice=choice)
+        choice = operator.index(given)
+        if not isinstance(given, bool) and choice in range(len(puzzle.options)):
+            return answer(choice=choice)
     expected = f"an index from 0 to {len(puzzle.options) - 1}" if puzzle.options else "text, as this question is open"
     raise InputError(f"puzzle {puzzle.id}: the function returned {given!r:.80}; expected None or {expected}")
 

@@ -10,10 +10,11 @@ from smart_solver.evaluation.formats import SUFFIXES, Format, Table
 from smart_solver.evaluation.metrics import GROUPS_OF
 from smart_solver.evaluation.scores import Score
 from smart_solver.puzzle import Prediction, Puzzle
-from smart_solver.report.inputs import OtherRun
+from smart_solver.report.facts import OtherRun
 
 FORMAT_NAMES: dict[Format, str] = {"csv": "CSV", "markdown": "Markdown", "latex": "LaTeX"}
-LARGEST_PLAIN, LARGEST_GZIPPED = 2_500_000, 4_000_000
+LARGEST_PLAIN = 2_500_000
+LARGEST_GZIPPED = 4_000_000
 """In bytes, for all of a table's files together."""
 
 
@@ -31,7 +32,8 @@ def downloads(
     other: OtherRun | None,
 ) -> dict[str, list[Download]]:
     """Each table's files, by its title. A table that is too large for the page has none."""
-    breakdowns, found = [by for by in GROUPS_OF if score and getattr(score, f"by_{by}")], {}
+    breakdowns = [by for by in GROUPS_OF if score and getattr(score, f"by_{by}")]
+    found = {}
     if score:
         found["Scores and baselines"] = _files("scores", tables.score_table(score, title))
         found |= {f"By {by}": _files(f"by-{by}", tables.breakdown_table(score, by)) for by in breakdowns}

@@ -1,10 +1,12 @@
-"""What made a run, and what its metrics mean, in the page's words."""
+"""What a report is told of a run beside its answers, and how the page words that and the metrics."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from smart_solver.report.inputs import Origin
+from smart_solver.evaluation.scores import Score, Standing
+from smart_solver.puzzle import Prediction
 from smart_solver.unused import is_secret, without_passwords
 
 MEANINGS = {
@@ -28,6 +30,40 @@ ROLES = {
     "sam": "SAM",
     "vision": "Vision model",
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """What made a set of predictions. Whatever is not known stays empty, and is left off the page."""
+
+    answers: str = ""
+    """The run's folder, or the file of answers."""
+    solver: str = ""
+    models: Mapping[str, str] = field(default_factory=dict)
+    """The pretrained models' names, by role."""
+    data: str = ""
+    split: str = ""
+    """In words, such as "test, by the instance scheme"."""
+    seed: int | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Nested, as in settings.yaml."""
+    versions: Mapping[str, str] = field(default_factory=dict)
+    date: str = ""
+    """When the run was begun."""
+    caution: str = ""
+    """Why the run, as it is now, would not give these answers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OtherRun:
+    """A second set of answers to the same puzzles, shown beside the first."""
+
+    name: str
+    predictions: Sequence[Prediction]
+    score: Score
+    standings: Sequence[Standing]
+    """The comparison of the two: this other run first, so that the gain is the reported run's."""
+    origin: Origin
 
 
 def facts(origin: Origin) -> dict[str, str]:
@@ -55,7 +91,8 @@ def flat_settings(settings: Mapping[str, Any], prefix: str = "") -> dict[str, st
 
 def differences(origin: Origin, other: Origin) -> dict[str, tuple[str, str]]:
     """The facts and settings in which two runs differ. Settings are compared only if both have them."""
-    first, second = facts(origin), facts(other)
+    first = facts(origin)
+    second = facts(other)
     if origin.settings and other.settings:
         first |= flat_settings(origin.settings)
         second |= flat_settings(other.settings)

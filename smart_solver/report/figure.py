@@ -5,18 +5,15 @@ import math
 import textwrap
 from itertools import accumulate, pairwise
 from pathlib import Path
-from statistics import fmean
-from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from smart_solver.errors import InputError
-from smart_solver.evaluation.formats import GAIN, Gain, Table, one_line
-from smart_solver.evaluation.intervals import Estimate, verdict
+from smart_solver.evaluation.formats import Table, one_line
+from smart_solver.evaluation.intervals import Estimate
 from smart_solver.report.plots import BLUE, GREY
 from smart_solver.runtime.files import require_writable, write_atomically
 
@@ -34,12 +31,22 @@ MARKS = {
     "Baseline": ("s", GREY, "white"),
     "Quoted": ("x", "black", "black"),
 }
-"""Each one's shape, line and filling."""
+"""By its label in the legend: each one's shape, line and filling."""
+LABELS = {
+    "better": "Better than the first",
+    "worse": "Worse than the first",
+    "baseline": "Baseline",
+    "quoted": "Quoted",
+}
+"""By a score's verdict, or its row's kind."""
 STYLE = matplotlib.RcParams(
     {"font.size": 8, "axes.edgecolor": "0.6", "text.parse_math": False, "pdf.fonttype": 42, "svg.hashsalt": ""}
 )
-WIDTH, ROW, MOST_ACROSS, MOST_PANELS = 6.5, 0.15, 3, 120
-"""The sizes are in inches."""
+WIDTH = 6.5
+ROW = 0.15
+"""Both are in inches."""
+MOST_ACROSS = 3
+MOST_PANELS = 120
 NAME_WIDTH = 28
 
 
@@ -52,11 +59,12 @@ def require_figure_place(path: Path) -> None:
         raise InputError(f"{path}: exists and is not one of our figures, so it is left alone; choose another --figure")
 
 
+@matplotlib.rc_context(STYLE)
 def write_figure(table: Table, path: Path) -> None:
     """In the format that the file's suffix names."""
-    with matplotlib.rc_context(STYLE):
-        suffix, content = path.suffix.lower(), io.BytesIO()
-        draw(table).savefig(content, format=suffix[1:], dpi=200, metadata=METADATA[suffix])
+    suffix = path.suffix.lower()
+    content = io.BytesIO()
+    draw(table).savefig(content, format=suffix[1:], dpi=200, metadata=METADATA[suffix])
     write_atomically(path, content.getvalue())
 
 
@@ -73,63 +81,55 @@ def draw(table: Table) -> Figure:
     height = down * (ROW * edges[-1] + 0.6) + 0.3 + 0.1 * len(footer)
     figure = Figure((WIDTH, height), layout="constrained")
     panels = figure.subplots(down, across, sharex=True, sharey=True, squeeze=False).ravel()
-    used: set[str] = set()
     for axes, column in zip(panels, scores, strict=False):
-        used |= _draw_panel(axes, table, edges, column)
+        _draw_panel(axes, table, edges, column)
     for axes in panels[len(scores) :]:
         axes.remove()
-    panels[0].set_yticks([fmean(ends) for ends in pairwise(edges)], names)
+    panels[0].set_yticks([(top + bottom) / 2 for top, bottom in pairwise(edges)], names)
     panels[0].set_ylim(edges[-1] + 0.1, -0.1)
     end = min(100, max(panels[0].get_xlim()[1], 5))
     panels[0].set_xticks([tick for tick in MaxNLocator(4, steps=[1, 2, 2.5, 5]).tick_values(0, end) if tick <= end])
     panels[0].set_xlim(-0.04 * end, 1.35 * end)  # With room for the figures.
-    keys = [_mark(label, [], []) for label in MARKS if label in used]
+    marks = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+    keys = [marks[label] for label in MARKS if label in marks]
     figure.legend(handles=keys, loc="outside upper center", ncols=len(keys), frameon=False)
     figure.supxlabel("\n".join(footer), x=0.01, ha="left", fontsize=6)
     return figure
 
 
-def _draw_panel(axes: Axes, table: Table, edges: list[int], column: int) -> set[str]:
-    """Each row lies between two of the `edges`. Returns the labels of the marks that it used."""
-    used, best, title = set(), table.best(), table.header[column]
+def _draw_panel(axes: Axes, table: Table, edges: list[int], column: int) -> None:
+    """Each row lies between two of the `edges`."""
+    best = table.best()
     for row, (top, bottom) in enumerate(pairwise(edges)):
         y = (top + bottom) / 2
         if table.starts_block(row):
             axes.axhline(top, color="0.8", linewidth=0.5)
-        if not isinstance(cell := table.rows[row][column], Estimate | float):
+        cell = table.rows[row][column]
+        if not isinstance(cell, Estimate | float):
             continue
         value, interval = cell if isinstance(cell, Estimate) else (cell, None)
-        used.add(label := _label(table, row, column))
+        label = LABELS.get(table.verdicts.get((row, column), table.kinds[row]), "Measured")
+        shape, colour, filling = MARKS[label]
         if interval:
-            axes.plot(interval, (y, y), color=MARKS[label][1], linewidth=1)
-        axes.add_line(_mark(label, [value], [y]))
+            axes.plot(interval, (y, y), color=colour, linewidth=1)
+        axes.plot(value, y, shape, markersize=4.5, color=colour, markerfacecolor=filling, label=label, clip_on=False)
         weight = "bold" if (row, column) in best else "normal"
-        place: dict[str, Any] = {"xycoords": ("axes fraction", "data"), "textcoords": "offset points"}
-        axes.annotate(f"{value:.1f}", (1, y), (-2, 0), ha="right", va="center", size=7, weight=weight, **place)
+        axes.annotate(
+            f"{value:.1f}",
+            (1, y),
+            (-2, 0),
+            ("axes fraction", "data"),
+            "offset points",
+            ha="right",
+            va="center",
+            size=7,
+            weight=weight,
+        )
     counts = [row for row, kind in zip(table.rows, table.kinds, strict=True) if kind == "count" and row[column]]
     sizes = ", ".join(f"{row[0]}: {row[column]:,}".lower() for row in counts)
-    axes.set_title(f"{_wrapped(title)}\n{sizes}".strip(), size=7.5, loc="left")
+    axes.set_title(f"{_wrapped(table.header[column])}\n{sizes}".strip(), size=7.5, loc="left")
     axes.tick_params(length=2, left=False, labelbottom=True)
     axes.grid(axis="x", color="0.92", linewidth=0.5)
-    axes.autoscale_view()
-    return used
-
-
-def _label(table: Table, row: int, column: int) -> str:
-    if table.kinds[row] != "answers":
-        return table.kinds[row].capitalize()
-    cells, title = dict(zip(table.header, table.rows[row], strict=True)), table.header[column]
-    is_judged = title == "WOSA" or (title in ("Accuracy", "O_acc") and "WOSA" not in cells)
-    gain = cells.get(GAIN if is_judged else f"{GAIN}: {title}")
-    word = verdict(gain) if isinstance(gain, Gain) else ""
-    return f"{word.capitalize()} than the first" if word in ("better", "worse") else "Measured"
-
-
-def _mark(label: str, x: list[float], y: list[float]) -> Line2D:
-    shape, line, filling = MARKS[label]
-    mark = Line2D(x, y, linestyle="", marker=shape, markersize=4.5, color=line, markerfacecolor=filling, label=label)
-    mark.set_clip_on(False)
-    return mark
 
 
 def _wrapped(name: str) -> str:

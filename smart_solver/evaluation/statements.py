@@ -2,11 +2,12 @@
 
 import re
 from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
-LONGEST, MOST = 2000, 12
-"""Characters of one verdict, and verdicts of one form that are looked at. A model that loops writes thousands."""
+LONGEST = 2000
+"""Characters of one statement."""
+MOST = 12
+"""Statements of one form that are looked at. A model that loops writes thousands."""
 
 COLON = "[:\N{FULLWIDTH COLON}]"
 IS = r"(?:is|(?:would|should|must|will) be|(?:seems|appears) to be)"
@@ -40,8 +41,7 @@ SUPPOSING = re.compile(
 )
 
 
-@dataclass(frozen=True, order=True)
-class Verdict:
+class Statement(NamedTuple):
     """`text` is what is given as the answer. One that is not `certain` may be mere prose: "the answer is unique"."""
 
     start: int
@@ -50,10 +50,10 @@ class Verdict:
     certain: bool = True
 
 
-def find_verdicts(spoken: str) -> list[Verdict]:
-    """In the order in which they begin. A box may lie inside the verdict before it."""
-    found = [Verdict(*match.span(1), match[1]) for match in _last(TAGS, spoken)]
-    found += [_boxed(spoken, match.end()) for match in _last(BOX, spoken)]
+def find_statements(spoken: str) -> list[Statement]:
+    """In the order in which they begin. A box may lie inside the statement before it."""
+    found = [Statement(*match.span(1), match[1]) for match in deque(TAGS.finditer(spoken), MOST)]
+    found += [_boxed(spoken, match.end()) for match in deque(BOX.finditer(spoken), MOST)]
     found += [_line_from(spoken, match.end(), certain=True) for match in _asserted(HEADING, spoken, within=10)]
     found += [_line_from(spoken, match.end(), certain=bool(match["colon"])) for match in _asserted(PHRASE, spoken)]
     approvals = [
@@ -61,40 +61,36 @@ def find_verdicts(spoken: str) -> list[Verdict]:
         for match in _asserted(APPROVAL, spoken)
         if BEFORE_APPROVED.search(spoken, max(0, match.start() - 20), match.start())
     ]
-    found += [Verdict(*match.span(1), match[1]) for match in approvals if not match["judges"]]
-    found = [verdict for verdict in found if verdict.text.strip(" .\n") and not STEP.match(verdict.text)]
+    found += [Statement(*match.span(1), match[1]) for match in approvals if not match["judges"]]
+    found = [statement for statement in found if statement.text.strip(" .\n") and not STEP.match(statement.text)]
     # "A is correct" may only judge a statement, so it yields to any other choice, and several such choose nothing.
     judged = [match for match in approvals if match["judges"]]
-    if judged and not any(verdict.certain or LABEL.match(verdict.text) for verdict in found):
-        found.append(Verdict(*judged[-1].span(1), ", ".join(dict.fromkeys(match[1] for match in judged))))
+    if judged and not any(statement.certain or LABEL.match(statement.text) for statement in found):
+        found.append(Statement(*judged[-1].span(1), ", ".join(dict.fromkeys(match[1] for match in judged))))
     return sorted(found)
-
-
-def _last(form: re.Pattern[str], spoken: str) -> Iterable[re.Match[str]]:
-    return deque(form.finditer(spoken), MOST)
 
 
 def _asserted(form: re.Pattern[str], spoken: str, within: int = 80) -> list[re.Match[str]]:
     """The last matches, but for those that the words `within` so many characters before them only suppose."""
     return [
         match
-        for match in _last(form, spoken)
+        for match in deque(form.finditer(spoken), MOST)
         if not SUPPOSING.search(spoken[max(0, match.start() - within) : match.start()])
     ]
 
 
-def _line_from(spoken: str, start: int, certain: bool) -> Verdict:
+def _line_from(spoken: str, start: int, certain: bool) -> Statement:
     """The rest of the line, or the next line that holds something."""
     line = FIRST_LINE.match(spoken, start)
     assert line
-    return Verdict(*line.span(1), line[1], certain)
+    return Statement(*line.span(1), line[1], certain)
 
 
-def _boxed(spoken: str, start: int) -> Verdict:
+def _boxed(spoken: str, start: int) -> Statement:
     """Up to the matching brace. Models do forget it, and the line's end then closes the box."""
     depth = 1
     for brace in re.compile(r"\\.|[{}]").finditer(spoken, start, start + LONGEST):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if not depth:
-            return Verdict(start, brace.start(), spoken[start : brace.start()])
+            return Statement(start, brace.start(), spoken[start : brace.start()])
     return _line_from(spoken, start, certain=True)
