@@ -77,6 +77,11 @@ def has_control_figures(figures: Path, answers: Path) -> bool:
     return figures.exists() and not answers.exists()
 
 
+def is_unlabelled(answers: list[Prediction]) -> bool:
+    """Earlier releases kept a control's answers in the control's order, with no word of how each puzzle was changed."""
+    return "changes" not in answers[0].trace
+
+
 def served_recipe(cache_dir: str, kind: str, recipe: dict[str, Any], first_weights: str | None) -> dict[str, Any]:
     """Earlier releases left a server's parsers, its context and the first weights under a name out of a recipe.
 

@@ -176,6 +176,10 @@ class Run:
 
     def saved_settings(self) -> dict[str, Any]:
         """As its file has them, for work that needs no solver."""
+        return self._saved
+
+    @cached_property
+    def _saved(self) -> dict[str, Any]:
         return read_values(self._settings)
 
     @cached_property

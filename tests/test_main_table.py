@@ -194,6 +194,15 @@ def test_the_figure_draws_the_table_and_needs_no_colour():
     assert len({shape for shape, _, _ in figure.MARKS.values()}) == len(figure.MARKS)
 
 
+def test_a_mark_shows_its_own_verdict_whatever_a_tag_is_called():
+    puzzles = [puzzle(str(n), tags=("WOSA" if n < 50 else "Accuracy",)) for n in range(200)]
+    first = [said(p.id, int(p.tags == ("Accuracy",))) for p in puzzles]
+    second = [said(p.id, int(p.tags == ("WOSA",))) for p in puzzles]
+    drawn = figure.draw(tables.comparison_table(compare(puzzles, {"a": [first], "b": [second]}), "tag"))
+    marks = [[line.get_marker() for line in axes.lines if line.get_label() in figure.MARKS] for axes in drawn.axes]
+    assert marks == [["o", "^"], ["o", "v"], ["o", "^"]]
+
+
 def test_a_figure_tells_apart_long_names_that_differ_in_the_middle():
     names = [f"checkpoints/sweep-lr1e-{power}/run/predictions.jsonl" for power in (4, 5)]
     labels = figure.draw(main_table(names, None)).axes[0].get_yticklabels()

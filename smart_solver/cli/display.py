@@ -14,7 +14,8 @@ from smart_solver.evaluation.intervals import Estimate
 from smart_solver.runtime.processes import is_lead
 
 MOST_PROBLEMS = 50
-WIDEST_TEXT, GAP = 26, 3
+WIDEST_TEXT = 26
+GAP = 3
 
 
 def say(text: str, stderr: bool = False) -> None:

@@ -189,9 +189,8 @@ def show_score(score: Score, roots: bool = True) -> None:
         rows.append([f"Baseline: {name}", found["accuracy"], *tables.against_baseline(found["gain"], "this run")])
     shown = [by for by in GROUPS_OF if getattr(score, f"by_{by}") and (roots or by != "root")]
     for by in shown:
-        _show(tables.breakdown_table(score, by), with_notes=False)
-    notes = tables.notes(score) + tables.score_notes(score, shown)
-    _show(Table(["", "Score", "Gain on the baseline", "Verdict"], rows, notes))
+        show_figures(tables.breakdown_table(score, by))
+    _show(Table(["", "Score", "Gain on the baseline", "Verdict"], rows, tables.notes(score, shown)))
     if usage := tables.usage_note(score):
         say(f"Tokens: {usage}.")
 
@@ -234,12 +233,12 @@ def _print(table: Table, format: Format | None) -> None:
     elif is_lead():
         sys.stdout.buffer.write(table.text(format).encode())  # UTF-8, whatever the locale.
         sys.stdout.flush()
-        for note in table.notes if format == "csv" else ():
-            say(note, stderr=True)
+        if format == "csv":
+            say("\n".join(table.notes), stderr=True)
 
 
-def _show(table: Table, with_notes: bool = True) -> None:
+def _show(table: Table) -> None:
     for part in table.parts():
         show_figures(part)
-    for note in table.notes if with_notes else ():
+    for note in table.notes:
         say(note)

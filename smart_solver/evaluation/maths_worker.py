@@ -33,7 +33,8 @@ def are_other_numbers(first: Any, second: Any) -> bool:
 
 
 def are_equal(answer: str, reference: str) -> bool:
-    ours, theirs = read(answer), read(reference)
+    ours = read(answer)
+    theirs = read(reference)
     if ours and theirs and are_other_numbers(ours[0], theirs[0]):
         return False
     return bool(verify(theirs, ours, numeric_precision=DIGITS, timeout_seconds=None))

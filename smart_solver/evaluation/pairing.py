@@ -23,7 +23,9 @@ def pair(puzzles: Sequence[Puzzle], predictions: Iterable[Prediction]) -> list[P
     """
     predictions = list(predictions)
     found = [(puzzle, MISSING) for puzzle in puzzles]
-    unknown, repeated, impossible = [], [], []
+    unknown = []
+    repeated = []
+    impossible = []
     for prediction, position in zip(predictions, locate(puzzles, predictions), strict=True):
         if position is None:
             unknown.append(name_of(prediction))

@@ -58,7 +58,7 @@ def score_table(score: Score, name: str = "This run") -> Table:
     for baseline, found in score.baselines.items():
         rows.append([baseline, *map(found.get, titles), *against_baseline(found["gain"], name)])
     header = ["Answers", *titles.values(), "Gain on the baseline", "Verdict"]
-    return Table(header, rows, notes(score) + score_notes(score))
+    return Table(header, rows, notes(score))
 
 
 def breakdown_table(score: Score, by: Breakdown) -> Table:
@@ -71,7 +71,7 @@ def breakdown_table(score: Score, by: Breakdown) -> Table:
         for name, figures in groups.items()
     ]
     header = [by.capitalize(), "Puzzles", titles["accuracy"], *(titles[metric] for metric in others)]
-    return Table(header, rows, notes(score) + score_notes(score, [by], is_whole=False))
+    return Table(header, rows, notes(score, [by], is_whole=False))
 
 
 def comparison_table(
@@ -158,8 +158,8 @@ def puzzle_table(
     return Table(list(rows[0]), [list(row.values()) for row in rows], [_size(len(puzzles), subset), *_reading(rules)])
 
 
-def notes(score: Score) -> list[str]:
-    """The sentences that must stand beside a score, besides those on its intervals."""
+def notes(score: Score, shown: Sequence[Breakdown] = (), is_whole: bool = True) -> list[str]:
+    """The sentences that must stand beside a score. They end with its `score_notes`."""
     lost = [f"{count:,} unread: {cause}{REMEDIES.get(cause, '')}." for cause, count in score.unread.items()]
     lost += [f"{count:,} failed: {cause}" for cause, count in list(score.failures.items())[:5]]
     return [
@@ -168,6 +168,7 @@ def notes(score: Score) -> list[str]:
         *lost,
         *_reading([score.reading]),
         *new_questions_note(score),
+        *score_notes(score, shown, is_whole),
     ]
 
 

@@ -69,7 +69,8 @@ def split_unit(latex: str) -> tuple[str, Unit]:
     """The amount, and the longest ending that is a unit."""
     latex = MANGLED.sub(r" \1", latex)
     for start in STARTS.finditer(latex):
-        amount, text = latex[: start.start()], latex[start.start() :]
+        amount = latex[: start.start()]
+        text = latex[start.start() :]
         unit = _unit(text, is_spaced=amount.endswith(" ")) if UNIT.fullmatch(text) else None
         if unit:
             return amount.strip(), unit

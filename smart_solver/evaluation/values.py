@@ -50,8 +50,8 @@ def matching_options(value: str, options: Sequence[str]) -> list[int]:
     theirs = list(map(read_value, options))
     equal = [own for own in theirs if own.latex == ours.latex != ""]
     if not equal:
-        alike = [own for own in theirs if own.text == ours.text] or theirs
-        equal = [own for own in alike if not _differ_in_order(ours, own) and _same(ours, own)]
+        alike = [option for option, own in zip(options, theirs, strict=True) if own.text == ours.text] or options
+        equal = [read_value(option) for option in alike if _is_option(value, option)]
     in_same_unit = [own for own in equal if own.unit == ours.unit]
     return sorted(set(map(theirs.index, in_same_unit or equal)))
 
@@ -124,9 +124,15 @@ def _same(ours: Value, theirs: Value) -> bool:
     return _same_amount(read_value(str(percent.number / 100)), bare)
 
 
-def _differ_in_order(ours: Value, theirs: Value) -> bool:
+@lru_cache(maxsize=2**16)
+def _is_option(value: str, option: str) -> bool:
+    """As `same_value`, but that a list keeps its order."""
+    ours = read_value(value)
+    theirs = read_value(option)
     are_lists = all(each.number is None and ORDERED.fullmatch(each.amount) for each in (ours, theirs))
-    return are_lists and ours.amount.replace(" ", "") != theirs.amount.replace(" ", "")
+    if are_lists and ours.amount.replace(" ", "") != theirs.amount.replace(" ", ""):
+        return False
+    return _same(ours, theirs)
 
 
 def _same_result(ours: Value, theirs: Value) -> bool:

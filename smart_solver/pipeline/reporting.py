@@ -10,12 +10,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from smart_solver import migrations
 from smart_solver.changes import PLACEMENT, answering_hash, differences
 from smart_solver.config import Scheme, Settings, model_settings, served_chats
 from smart_solver.data.experiments import Change, redrawn, rotated, shuffled, training_pools
 from smart_solver.errors import InputError, StageError
 from smart_solver.evaluation.answers import read_answers, write_submission
-from smart_solver.evaluation.changed import changes_of, labelled
+from smart_solver.evaluation.changed import labelled
 from smart_solver.evaluation.controls import TITLES, Effect, effect
 from smart_solver.evaluation.pairing import pair
 from smart_solver.evaluation.scope import Scope
@@ -61,7 +62,9 @@ def report(
     if not answers and is_config(run) and not user_path(run).is_dir():
         raise InputError(f"{run}: settings hold no answers; name a run's folder, or a file that `predict` wrote")
     maker = open_run(run, overrides, also=PREDICT_TAKES)[0] if answers else None
-    named = [answers or run, *([against] if against else [])]
+    named = [answers or run]
+    if against:
+        named.append(against)
     scope, [own, *others] = load_answers(named, data, split, scheme, maker=maker, **reading)
     if not own.run and (controls or overrides):
         raise InputError("controls and settings need the run that gave these answers: report RUN --answers FILE")
@@ -73,7 +76,7 @@ def report(
             raise InputError(f"{own.run.folder}: its test answers were given with other settings", *changes)
     result = scope.score(own.predictions) if scope.has_keys or controls or others else None
     effects = _effects(scope, own, controls, overrides)
-    _write_page(target, scope, own, result, effects, next(iter(others), None), overrides)
+    _write_page(target, scope, own, result, effects, others[0] if others else None, overrides)
     return target, effects
 
 
@@ -87,7 +90,8 @@ def write_results(run: Run, data: str | None) -> Score | None:
             write_submission(run.submission, own.predictions)
         if result:
             write_atomically(run.score, json.dumps(asdict(result), indent=2) + "\n")
-        effects, settings = _effects(scope, own), run.settings()
+        effects = _effects(scope, own)
+        settings = run.settings()
         if settings.shuffle_control and "shuffled" in effects and not run.control.exists():
             found = {name or settings.solver.kind: asdict(each) for name, each in effects["shuffled"].by_route.items()}
             write_atomically(run.control, json.dumps(found, indent=2) + "\n")
@@ -110,9 +114,10 @@ def _effects(
     scope: Scope, own: AnswerSet, controls: Collection[Change] = (), overrides: Sequence[str] = ()
 ) -> dict[Change, Effect]:
     """Of the controls asked for. Those on a run's test puzzles are kept in it, and shown ever after."""
-    effects: dict[Change, Effect] = {}
-    if not (run := own.run):
-        return effects
+    run = own.run
+    if not run:
+        return {}
+    effects = {}
     is_test = _is_runs_test(scope, own)
     made_by = {part: value for part, value in (own.predictions[0].made_by or {}).items() if part != "puzzles"}
     for change in TITLES:
@@ -132,7 +137,7 @@ def _effects(
                 continue
         else:
             continue
-        if change not in changes_of(after[0]):  # Earlier releases kept them unlabelled, in the control's order.
+        if migrations.is_unlabelled(after):
             altered = _changed(scope, own, change, run.settings())
             after = [labelled(answer, puzzle, puzzle) for answer, puzzle in zip(after, altered, strict=True)]
         effects[change] = effect(scope.puzzles, own.predictions, after, scope.fixed_roots)
@@ -141,7 +146,8 @@ def _effects(
 
 def _changed(scope: Scope, own: AnswerSet, change: Change, settings: Settings) -> list[Puzzle]:
     """The puzzles that a control applies to, changed from how the `own` answers were asked them."""
-    puzzles, seed = [puzzle for puzzle, _ in pair(scope.puzzles, own.predictions)], settings.seed
+    puzzles = [puzzle for puzzle, _ in pair(scope.puzzles, own.predictions)]
+    seed = settings.seed
     if change == "shuffled":
         found = shuffled(puzzles, seed) if settings.data.opens_pictures else []
     elif change == "rotated":
@@ -167,15 +173,14 @@ def _write_page(
 ) -> None:
     from smart_solver.report.page import write_report
 
-    title, *other_title = _titles([own, other] if other else [own])
+    title = _place(own).name
     beside = None
     if other:
+        title, name = _titles(_place(own), _place(other))
+        rows = standings(scope.tallies({name: other.predictions, title: own.predictions}))
+        score_beside = scope.score(other.predictions)
         beside = OtherRun(
-            name=other_title[0],
-            predictions=other.predictions,
-            score=scope.score(other.predictions),
-            standings=standings(scope.tallies({other_title[0]: other.predictions, title: own.predictions})),
-            origin=_origin(scope, other),
+            name=name, predictions=other.predictions, score=score_beside, standings=rows, origin=_origin(scope, other)
         )
     write_report(
         path,
@@ -191,14 +196,17 @@ def _write_page(
     )
 
 
-def _titles(sets: Sequence[AnswerSet]) -> list[str]:
+def _place(answers: AnswerSet) -> Path:
+    return Path(answers.run.folder if answers.run and answers.is_runs_own else answers.name).resolve()
+
+
+def _titles(own: Path, other: Path) -> list[str]:
     """Each one's name, with as much of its path as tells the two apart."""
-    paths = [Path(each.run.folder if each.run and each.is_runs_own else each.name).resolve() for each in sets]
-    if len({path.name for path in paths}) == len(paths):
-        return [path.name for path in paths]
-    if len(set(paths)) == 1:
+    if own == other:
         raise InputError("--against: name another run or file than the one being reported")
-    return [str(path.relative_to(os.path.commonpath([path.parent for path in paths]))) for path in paths]
+    if own.name != other.name:
+        return [own.name, other.name]
+    return [os.path.relpath(path, os.path.commonpath([own.parent, other.parent])) for path in (own, other)]
 
 
 def _origin(scope: Scope, answers: AnswerSet, overrides: Sequence[str] = ()) -> Origin:
