@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -28,12 +28,11 @@ from smart_solver.config import Scheme
 from smart_solver.data.experiments import Change
 from smart_solver.errors import InputError
 from smart_solver.evaluation import tables
-from smart_solver.evaluation.controls import TITLES, Effect
+from smart_solver.evaluation.controls import TITLES
 from smart_solver.evaluation.formats import Cell, Format, Table, cell_text
 from smart_solver.evaluation.metrics import GROUPS_OF
 from smart_solver.evaluation.replies import Rule
 from smart_solver.evaluation.scores import Score
-from smart_solver.evaluation.texts import TextScores
 from smart_solver.pipeline.results import By, figure_writer
 from smart_solver.runtime.files import user_path
 from smart_solver.runtime.processes import is_lead
@@ -95,9 +94,11 @@ def score(
     texts = pipeline.score_texts(answers, data, split, scheme, **reading) if text else {}
     if as_json:
         print(json.dumps(asdict(result) | {"text": texts}, indent=2))
-    else:
-        show_score(result)
-        show_texts(texts)
+        return
+    show_score(result)
+    if texts:
+        rows: list[list[Cell]] = [[name, *found.values()] for name, found in texts.items()]
+        show_figures(Table(["", "BLEU-1", "BLEU-4", "ROUGE-L", "Similarity"], rows))
 
 
 @stage()
@@ -121,7 +122,15 @@ def report(
     asked: dict[Change, bool] = {"shuffled": shuffle, "rotated": rotate, "redrawn": redraw}
     controls = [change for change in asked if asked[change]]
     reading: dict[str, Any] = {"fields": fields or (), "rule": rule, "subset": subset}
-    show_report(*pipeline.report(run, out, answers, data, split, controls, overrides or (), against, scheme, **reading))
+    path, effects = pipeline.report(
+        run, out, answers, data, split, controls, overrides or (), against, scheme, **reading
+    )
+    for change, effect in effects.items():
+        before, after = (cell_text(each.accuracy) for each in (effect.before, effect.after))
+        say(f"{TITLES[change]}, {effect.puzzles:,} puzzles: accuracy from {before} to {after}: {effect.after.verdict}.")
+        if effect.failed:
+            say(f"  A request FAILED for {effect.failed:,} puzzles, which are left out. The same command asks again.")
+    say(f"Wrote {path}")
 
 
 @stage()
@@ -193,23 +202,6 @@ def show_score(score: Score, roots: bool = True) -> None:
     _show(Table(["", "Score", "Gain on the baseline", "Verdict"], rows, tables.notes(score, shown)))
     if usage := tables.usage_note(score):
         say(f"Tokens: {usage}.")
-
-
-def show_texts(texts: TextScores) -> None:
-    """The scores of rationales and open answers, if there are any."""
-    if texts:
-        rows: list[list[Cell]] = [[name, *found.values()] for name, found in texts.items()]
-        _show(Table(["", "BLEU-1", "BLEU-4", "ROUGE-L", "Similarity"], rows))
-
-
-def show_report(path: Path, effects: Mapping[Change, Effect]) -> None:
-    """What each control did to the accuracy, and where the report is."""
-    for change, effect in effects.items():
-        before, after = (cell_text(each.accuracy) for each in (effect.before, effect.after))
-        say(f"{TITLES[change]}, {effect.puzzles:,} puzzles: accuracy from {before} to {after}: {effect.after.verdict}.")
-        if effect.failed:
-            say(f"  A request FAILED for {effect.failed:,} puzzles, which are left out. The same command asks again.")
-    say(f"Wrote {path}")
 
 
 def _by_name(runs: Sequence[str]) -> dict[str, Path]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from smart_solver.evaluation.intervals import Design, Estimate, Floats, resampled
+from smart_solver.evaluation.intervals import Design, Estimate, Floats, Resampled
 from smart_solver.evaluation.metrics import GROUPS_OF, Breakdown, ItemScores
 from smart_solver.puzzle import LETTERS, Puzzle
 
@@ -64,7 +64,9 @@ class Estimator:
 
     def __init__(self, puzzles: Sequence[Puzzle], fixed_roots: bool) -> None:
         self.puzzles = puzzles
-        self.resampled = resampled(puzzles, fixed_roots)
+        self.resampled: Resampled = "puzzles"
+        if any(puzzle.root for puzzle in puzzles):
+            self.resampled = "instances" if fixed_roots else "roots"
         self._design = Design.of(puzzles, fixed_roots)
         self.whole = self.among(list(range(len(puzzles))))
         within_roots = Design.of(puzzles, fixed_roots=True)

@@ -144,13 +144,6 @@ def verdict(gain: Estimate | None) -> str:
     return "worse" if high < 0 else "noise"
 
 
-def resampled(puzzles: Sequence[Puzzle], fixed_roots: bool) -> Resampled:
-    """What `Design.of` resamples, as a key of RESAMPLING."""
-    if not any(puzzle.root for puzzle in puzzles):
-        return "puzzles"
-    return "instances" if fixed_roots else "roots"
-
-
 def codes(names: Iterable[Hashable]) -> Codes:
     """Numbers the names from 0, in the order in which they first appear."""
     seen: dict[Hashable, int] = {}

@@ -39,6 +39,7 @@ def is_formula(latex: str) -> bool:
     return bool(ALPHABET.fullmatch(latex)) and not PROSE.search(ENVIRONMENT.sub("", latex))
 
 
+@lru_cache(maxsize=2**12)
 def has_variable(latex: str) -> bool:
     """Whether it has a letter that is no constant. That of a sum or an integral does not count."""
     return bool(VARIABLE.search(latex)) and not re.search(r"\\(?:sum|prod|int|lim)", latex)

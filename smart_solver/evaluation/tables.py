@@ -208,9 +208,9 @@ def comparison_notes(standings: Sequence[Standing], by: Breakdown | None, others
 
 def usage_note(result: Score) -> str:
     """What a chat model was asked for these answers. Empty if none was."""
-    tokens = "{prompt:,} of prompts and {completion:,} of replies".format(**result.tokens)
     if not any(result.tokens.values()):
         return ""
+    tokens = "{prompt:,} of prompts and {completion:,} of replies".format(**result.tokens)
     return f"{tokens}, in {result.requests:,} requests" if result.requests else tokens
 
 

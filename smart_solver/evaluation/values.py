@@ -50,8 +50,8 @@ def matching_options(value: str, options: Sequence[str]) -> list[int]:
     theirs = list(map(read_value, options))
     equal = [own for own in theirs if own.latex == ours.latex != ""]
     if not equal:
-        alike = [option for option, own in zip(options, theirs, strict=True) if own.text == ours.text] or options
-        equal = [read_value(option) for option in alike if _is_option(value, option)]
+        alike = [own for own in theirs if own.text == ours.text] or theirs
+        equal = [own for own in alike if not _differ_in_order(ours, own) and _same(ours, own)]
     in_same_unit = [own for own in equal if own.unit == ours.unit]
     return sorted(set(map(theirs.index, in_same_unit or equal)))
 
@@ -124,15 +124,9 @@ def _same(ours: Value, theirs: Value) -> bool:
     return _same_amount(read_value(str(percent.number / 100)), bare)
 
 
-@lru_cache(maxsize=2**16)
-def _is_option(value: str, option: str) -> bool:
-    """As `same_value`, but that a list keeps its order."""
-    ours = read_value(value)
-    theirs = read_value(option)
+def _differ_in_order(ours: Value, theirs: Value) -> bool:
     are_lists = all(each.number is None and ORDERED.fullmatch(each.amount) for each in (ours, theirs))
-    if are_lists and ours.amount.replace(" ", "") != theirs.amount.replace(" ", ""):
-        return False
-    return _same(ours, theirs)
+    return are_lists and ours.amount.replace(" ", "") != theirs.amount.replace(" ", "")
 
 
 def _same_result(ours: Value, theirs: Value) -> bool:
@@ -148,8 +142,9 @@ def _same_result(ours: Value, theirs: Value) -> bool:
 def _same_amount(ours: Value, theirs: Value) -> bool:
     if ours.number is not None and theirs.number is not None:
         return ours.number == theirs.number
+    has_number = ours.number is not None or theirs.number is not None
     other = ours if ours.number is None else theirs
-    if (ours.number, theirs.number) != (None, None) and (has_variable(other.amount) or LIST.fullmatch(other.amount)):
+    if has_number and (has_variable(other.amount) or LIST.fullmatch(other.amount)):
         return False  # Which spares starting math-verify.
     return ours.amount == theirs.amount != "" or same_formula(_formula(ours), _formula(theirs))
 

@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 from PIL import ImageChops
@@ -21,9 +20,18 @@ WEBP_URL = re.compile(r"data:image/webp;base64,[A-Za-z0-9+/=]+")
 
 def thumbnails(paths: Sequence[Path], budget: int) -> list[str]:
     """One for each path, within `budget` bytes in all. A picture that cannot be read gives an empty string."""
+
+    def shrunk(path: Path) -> str:
+        try:
+            picture = open_picture(path)
+        except InputError:
+            return ""
+        without_margins = picture.crop(ImageChops.invert(picture).getbbox())
+        return thumbnail_url(without_margins, budget // len(paths))
+
     found = []
     with progress_bar("Report", len(paths), "pictures") as bar:
-        for thumbnail in prefetch_map(partial(_thumbnail, room=budget // max(1, len(paths))), paths):
+        for thumbnail in prefetch_map(shrunk, paths):
             found.append(thumbnail)
             bar.update()
     if lost := [path for path, thumbnail in zip(paths, found, strict=True) if not thumbnail]:
@@ -34,22 +42,14 @@ def thumbnails(paths: Sequence[Path], budget: int) -> list[str]:
 def call_thumbnails(urls: Sequence[str], budget: int) -> list[str]:
     """The same for the pictures that tool calls showed. Where all would be too small to read, the last are left out."""
     kept = urls[: budget // LEAST_ROOM]
-    found = list(prefetch_map(partial(_call_thumbnail, room=budget // max(1, len(kept))), kept))
-    return found + [""] * (len(urls) - len(kept))
 
+    def shrunk(url: str) -> str:
+        room = budget // len(kept)
+        if len(url) <= room and WEBP_URL.fullmatch(url):
+            return url
+        try:
+            return thumbnail_url(open_url(url), room)
+        except InputError:
+            return ""
 
-def _call_thumbnail(url: str, room: int) -> str:
-    if len(url) <= room and WEBP_URL.fullmatch(url):
-        return url
-    try:
-        return thumbnail_url(open_url(url), room)
-    except InputError:
-        return ""
-
-
-def _thumbnail(path: Path, room: int) -> str:
-    try:
-        picture = open_picture(path)
-    except InputError:
-        return ""
-    return thumbnail_url(picture.crop(ImageChops.invert(picture).getbbox()), room)  # Without its white margins.
+    return list(prefetch_map(shrunk, kept)) + [""] * (len(urls) - len(kept))
