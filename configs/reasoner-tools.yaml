@@ -1,4 +1,4 @@
-# `reasoner-vllm` with the Python tool, which needs bubblewrap. See docs/tools.md.
+# `reasoner-vllm` with the Python tool, which needs bubblewrap. See docs/servers.md.
 preset: reasoner-vllm
 solver:
   tools: [python]

@@ -133,7 +133,7 @@ def test_the_python_guide(follow, monkeypatch, capsys):
 
 
 def test_the_example_files_are_valid(tmp_path):
-    for page in ("data", "extra-data", "scores", "challenge", "settings"):
+    for page in ("data", "scores", "challenge", "settings"):
         for name, _, text in BLOCK.findall((DOCS / f"{page}.md").read_text(encoding="utf-8")):
             if name:
                 write(tmp_path / name, text)
@@ -148,7 +148,7 @@ def test_the_example_files_are_valid(tmp_path):
     assert presets.load_settings(tmp_path / "mine.yaml").train.epochs == 3
 
 
-@pytest.mark.parametrize("page", [CHECKOUT / "README.md", *sorted(DOCS.rglob("*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted([*CHECKOUT.glob("*.md"), *DOCS.rglob("*.md")]), ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / path if path else page

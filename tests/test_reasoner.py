@@ -174,7 +174,7 @@ def test_the_prompt_and_the_answers_form_are_the_users(ask, mock, puzzles):
 
 def test_the_docs_show_the_default_prompt(ask, mock, puzzles):
     ask([replace(puzzles[0], question="How many stars?", options=("3", "4", "5"))])
-    docs = (Path(__file__).parents[1] / "docs" / "reasoner.md").read_text()
+    docs = (Path(__file__).parents[1] / "docs" / "solvers.md").read_text()
     assert last_text(mock.bodies[0]) in docs and TEMPLATE.replace("\n", "\\n") in docs
 
 

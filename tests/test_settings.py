@@ -62,8 +62,7 @@ def test_someone_elses_file_cannot_read_the_environment(tmp_path, value):
 
 
 def test_the_docs_list_exactly_the_settings():
-    docs = Path(__file__).parents[1] / "docs"
-    page = "".join((docs / name).read_text(encoding="utf-8") for name in ("settings.md", "servers.md"))
+    page = (Path(__file__).parents[1] / "docs" / "settings.md").read_text(encoding="utf-8")
     page = re.sub(r"(?m)^\| `\*(\S+) \|", r"| `captions\1 |\n| `solver\1 |", page)
     assert set(re.findall(r"^\| `([a-z_.0-9]+)` \|", page, re.MULTILINE)) == {
         name for kind in SOLVERS for name in flatten(Settings(solver=solver_settings(kind)))

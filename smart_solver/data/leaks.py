@@ -12,7 +12,7 @@ from smart_solver.puzzle import Puzzle
 from smart_solver.runtime.prefetch import chunks
 
 THRESHOLD, PADDING, STEM = 0.26, 5, 5
-"""docs/extra-data.md says how these were set, and what they find."""
+"""docs/results.md says how these were set, and what they find."""
 CELLS_AT_ONCE = 20_000_000
 COMMAND = re.compile(r"\\[a-z]+")
 WORD = re.compile(r"[^\W\d_]+")
