@@ -1,8 +1,15 @@
+import random
+import struct
+import zlib
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image, ImageChops, ImageOps, ImageStat
 
 from smart_solver.errors import InputError
-from smart_solver.runtime.pictures import open_picture, prepare_picture
+from smart_solver.runtime import pictures
+from smart_solver.runtime.pictures import check_picture, open_picture, prepare_picture
 
 BLACK, WHITE = (0, 0, 0), (255, 255, 255)
 
@@ -76,3 +83,69 @@ def test_those_cut_short_are_named(real_data, tmp_path, name):
     (tmp_path / name).write_bytes((real_data / "faults" / "pictures" / name).read_bytes()[:-60])
     with pytest.raises(InputError, match=f"{name}: .*broken"):
         open_picture(tmp_path / name)
+
+
+def png(rows=None, packed=None, header=(40, 30, 8, 2, 0, 0, 0), before=(), after=(), pieces=1):
+    """A PNG of 40 × 30 whose checksums are right, whatever it holds."""
+    packed = zlib.compress(ROWS if rows is None else rows) if packed is None else packed
+    step = len(packed) // pieces + 1
+    data = [(b"IDAT", packed[start : start + step]) for start in range(0, len(packed), step)]
+    chunks = [(b"IHDR", struct.pack(">IIBBBBB", *header)), *before, *data, *after, (b"IEND", b"")]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(content)) + name + content + struct.pack(">I", zlib.crc32(name + content))
+        for name, content in chunks
+    )
+
+
+def problem(function, path):
+    try:
+        function(path)
+    except InputError as error:
+        return str(error)
+    return None
+
+
+ROWS = b"".join(bytes([row % 5]) + random.Random(row).randbytes(120) for row in range(30))
+
+
+@pytest.mark.parametrize("pieces", [1, 7])
+def test_a_sound_png_is_checked_without_being_decoded(tmp_path, monkeypatch, pieces):
+    (tmp_path / "a.png").write_bytes(png(pieces=pieces))
+    monkeypatch.delattr(pictures, "open_picture")
+    assert problem(check_picture, tmp_path / "a.png") is None
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        png(ROWS[:-121] + b"\5" + ROWS[-120:]),
+        png(ROWS[:-1]),
+        png(packed=zlib.compress(ROWS)[:-200]),
+        png(packed=b"x\x9c\xff"),
+        png()[:-300],
+        png(header=(40, 30, 8, 2, 0, 0, 1)),
+        png(header=(40, 30, 16, 2, 0, 0, 0)),
+        png(after=[(b"zTXt", b"a\0\1")]),
+        png(header=(10_000, 10_001, 8, 0, 0, 0, 0)),
+        b"",
+    ],
+    ids=range(10),
+)
+def test_checking_names_what_opening_would(tmp_path, content):
+    (path := tmp_path / "a.png").write_bytes(content)
+    assert problem(check_picture, path) == problem(open_picture, path) is not None
+
+
+@given(st.integers(0, 4000), st.integers(0, 3), st.binary(max_size=3), st.sampled_from(["file", "packed", "rows"]))
+def test_checking_and_opening_agree_on_any_damage(tmp_path_factory, at, cut, added, layer):
+    whole = {"file": png(pieces=3), "packed": zlib.compress(ROWS), "rows": ROWS}[layer]
+    damaged = whole[:at] + added + whole[at + cut :]
+    path = tmp_path_factory.getbasetemp() / "damaged.png"
+    path.write_bytes(damaged if layer == "file" else png(**{layer: damaged}, pieces=3))
+    assert problem(check_picture, path) == problem(open_picture, path)
+
+
+def test_a_sound_png_over_the_limit_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "a.png").write_bytes(png())
+    monkeypatch.setattr(pictures, "MAX_PIXELS", 40 * 30 - 1)
+    assert "over the limit" in problem(check_picture, tmp_path / "a.png")

@@ -14,7 +14,7 @@ from smart_solver.errors import InputError
 from smart_solver.evaluation.option_leak import OptionLeak, find_option_leak
 from smart_solver.puzzle import Puzzle
 from smart_solver.runtime.files import require_new_folder, user_path
-from smart_solver.runtime.picture_index import check_pictures
+from smart_solver.runtime.picture_index import require_sound_pictures
 
 if TYPE_CHECKING:
     from smart_solver.data.leaks import Leak
@@ -31,7 +31,7 @@ def check(path: str | Path, scheme: Scheme = "puzzle", pictures: bool = True) ->
     """Reads the data, and raises an InputError that names every problem."""
     puzzles = read_puzzles(path)
     if pictures:
-        check_pictures(puzzles)
+        require_sound_pictures(puzzles)
     return puzzles, split(puzzles, _settings(scheme))
 
 

@@ -2,14 +2,14 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from smart_solver.errors import InputError
 from smart_solver.puzzle import Puzzle
 from smart_solver.runtime.cache import Store, digest
-from smart_solver.runtime.pictures import is_blank, open_picture
+from smart_solver.runtime.pictures import check_picture, is_blank, open_picture
 from smart_solver.runtime.prefetch import prefetch_map
 from smart_solver.runtime.progress import progress_bar
 
@@ -18,15 +18,22 @@ if TYPE_CHECKING:
 
 BLANK = b"blank"
 CHECKING = "Checking pictures"
+AHEAD = 64
+"""So that the other threads go on while one has a large picture."""
 
 PictureKeys = dict[Path, bytes]
 """The content hash of each picture that is not blank."""
 Faults = dict[Path, str]
 
 
+def require_sound_pictures(puzzles: Iterable[Puzzle]) -> None:
+    """Names each picture that would not open."""
+    list(_examine_all(check_picture, _owners(puzzles)))
+
+
 def check_pictures(puzzles: Iterable[Puzzle]) -> PictureKeys:
     """Opens every picture, remembering nothing, and names each that fails."""
-    return {path: key for path, key in _examine_all(list(_owners(puzzles).items())) if key != BLANK}
+    return _without_blanks(dict(_examine_all(_key, _owners(puzzles))))
 
 
 def index_pictures(
@@ -38,32 +45,37 @@ def index_pictures(
     """
     owners = _owners(puzzles)
     own = ranks.shard(list(owners)) if ranks else list(owners)
-    index, stamps = Store(cache_dir, "pictures", {}), {path: file_stamp(path) for path in own}
+    index = Store(cache_dir, "pictures", {})
+    stamps = {path: file_stamp(path) for path in own}
+    new = {path: owners[path] for path in own if stamps[path] not in index}
     with index.writer() as add:
-        for path, key in _examine_all([(path, owners[path]) for path in own if stamps[path] not in index], faults):
+        for path, key in _examine_all(_key, new, faults):
             add({stamps[path]: key})
     keys = _look_up(index, stamps)
     if ranks:
         keys = {path: key for shard in ranks.all_gather(keys) for path, key in shard.items()}
-    return {path: key for path, key in keys.items() if key != BLANK}
+    return _without_blanks(keys)
 
 
 def peek_index(puzzles: Iterable[Puzzle], cache_dir: str | Path) -> tuple[PictureKeys, PictureKeys]:
     """Opens no picture. The keys that the index has, and a stand-in key for each picture that it lacks."""
     owners = _owners(puzzles)
     stamps = {path: file_stamp(path) for path in owners}
-    if absent := [(path, owners[path]) for path in owners if not stamps[path]]:
-        list(_examine_all(absent))  # This raises, with the cause for each.
+    absent = {path: owners[path] for path in owners if not stamps[path]}
+    list(_examine_all(_key, absent))  # This raises, with the cause for each.
     known = _look_up(Store(cache_dir, "pictures", {}), stamps)
     new = {path: stamp for path, stamp in stamps.items() if path not in known}
-    return {path: key for path, key in known.items() if key != BLANK}, new
+    return _without_blanks(known), new
 
 
 def indexed_keys(puzzles: Iterable[Puzzle], cache_dir: str | Path) -> PictureKeys:
     """Those that the index has. No picture is opened, and none need exist."""
-    stamps = {path: stamp for path in {puzzle.picture for puzzle in puzzles} if path and (stamp := file_stamp(path))}
-    known = _look_up(Store(cache_dir, "pictures", {}), stamps) if stamps else {}
-    return {path: key for path, key in known.items() if key != BLANK}
+    stamps = {puzzle.picture: file_stamp(puzzle.picture) for puzzle in puzzles if puzzle.picture}
+    return _without_blanks(_look_up(Store(cache_dir, "pictures", {}), stamps)) if any(stamps.values()) else {}
+
+
+def _without_blanks(keys: PictureKeys) -> PictureKeys:
+    return {path: key for path, key in keys.items() if key != BLANK}
 
 
 def _look_up(index: Store, stamps: dict[Path, bytes]) -> dict[Path, bytes]:
@@ -90,14 +102,24 @@ def _owners(puzzles: Iterable[Puzzle]) -> dict[Path, str]:
     return {p.picture: p.id for p in puzzles if p.picture and (not p.text_only or file_stamp(p.picture))}
 
 
-def _examine_all(pictures: Sequence[tuple[Path, str]], faults: Faults | None = None) -> Iterator[tuple[Path, bytes]]:
-    if not pictures:
+def _examine_all[Result](
+    examine: Callable[[Path], Result], owners: Mapping[Path, str], faults: Faults | None = None
+) -> Iterator[tuple[Path, Result]]:
+    """Passes over the pictures that fail. It notes them in `faults`, or else raises for all of them at the end."""
+    if not owners:
         return
+
+    def attempt(path: Path) -> Result | InputError:
+        try:
+            return examine(path)
+        except InputError as error:
+            return InputError(str(error))  # Its traceback would keep the picture in memory.
+
     problems = {} if faults is None else faults
-    with progress_bar(CHECKING, len(pictures), "pictures") as bar:
-        for (path, owner), result in zip(pictures, prefetch_map(_examine, (path for path, _ in pictures)), strict=True):
-            if isinstance(result, str):
-                problems[path] = f"puzzle {owner}: {result}"
+    with progress_bar(CHECKING, len(owners), "pictures") as bar:
+        for path, result in zip(owners, prefetch_map(attempt, owners, depth=AHEAD), strict=True):
+            if isinstance(result, InputError):
+                problems[path] = f"puzzle {owners[path]}: {result}"
             else:
                 yield path, result
             bar.update()
@@ -105,9 +127,5 @@ def _examine_all(pictures: Sequence[tuple[Path, str]], faults: Faults | None = N
         raise InputError(*problems.values())
 
 
-def _examine(path: Path) -> bytes | str:
-    """The picture's hash, BLANK, or what is wrong with it."""
-    try:
-        return BLANK if is_blank(open_picture(path)) else file_digest(path)
-    except InputError as error:
-        return str(error)
+def _key(path: Path) -> bytes:
+    return BLANK if is_blank(open_picture(path)) else file_digest(path)

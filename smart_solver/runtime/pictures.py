@@ -5,12 +5,11 @@ import io
 import math
 import struct
 import warnings
-import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
-from PIL import ExifTags, Image, ImageChops, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageChops, ImageOps, PngImagePlugin, UnidentifiedImageError
 from pillow_heif import register_heif_opener
 
 from smart_solver.errors import InputError
@@ -28,16 +27,9 @@ PIXELS_PER_BYTE = 50
 """About what a line drawing comes to as WebP. It only sets the first size that is tried."""
 TIGHT_ROOM = 12_000
 """Below this many bytes a picture, more pixels at a low quality are easier to read than fewer at a high one."""
-UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-"""What undoes each EXIF orientation."""
+PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
+PIECE = 4096
+"""Bytes of a PNG that are unpacked at once. They come to 4 MB at most."""
 
 register_heif_opener(thumbnails=False)
 # Editors leave megabytes of history in a PNG's XMP. Pillow's limit on all its text together, 64 MiB, still holds.
@@ -56,7 +48,7 @@ def open_picture(path: Path | BinaryIO) -> Image.Image:
             if picture.width * picture.height > MAX_PIXELS:
                 raise InputError(too_large)
             picture.load()
-            return _upright(_on_white(picture), _orientation(picture))
+            return _upright(picture)
     except Image.DecompressionBombError as error:
         raise InputError(too_large) from error
     except UnidentifiedImageError as error:
@@ -65,6 +57,14 @@ def open_picture(path: Path | BinaryIO) -> Image.Image:
         raise InputError(f"{path}: the picture is missing") from error
     except (EOFError, OSError, RuntimeError, SyntaxError, TypeError, ValueError) as error:
         raise InputError(f"{path}: the picture is broken ({error})") from error
+
+
+def check_picture(path: Path) -> None:
+    """Raises what `open_picture` would. A PNG that is known to be sound is spared the decoding."""
+    with suppress(Exception):  # Whatever is wrong, `open_picture` will name it.
+        if _is_sound_png(path):
+            return
+    open_picture(path)
 
 
 def prepare_picture(path: Path | None, size: int, crop: bool) -> Image.Image:
@@ -90,17 +90,8 @@ def is_blank(picture: Image.Image) -> bool:
 
 
 def png_url(picture: Image.Image) -> str:
-    """An RGB picture, with no loss. Pillow tries several filters on each row, which takes twice the time in all."""
-    width, height = picture.size
-    pixels = np.asarray(picture).reshape(height, 3 * width)
-    rows = np.empty((height, 1 + 3 * width), np.uint8)
-    rows[:, 0], rows[0, 1:] = 2, pixels[0]  # Filter 2 stores a row as its difference from the one above.
-    np.subtract(pixels[1:], pixels[:-1], out=rows[1:, 1:])
-    (png := io.BytesIO()).write(b"\x89PNG\r\n\x1a\n")
-    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)  # 8 bits a channel, RGB.
-    for name, content in ((b"IHDR", header), (b"IDAT", zlib.compress(rows.data, 1)), (b"IEND", b"")):
-        PngImagePlugin.putchunk(png, name, content)
-    return _data_url("png", png)
+    """With no loss."""
+    return _data_url(picture, "png", compress_level=1, icc_profile=None, transparency=None)
 
 
 def thumbnail_url(picture: Image.Image, room: int) -> str:
@@ -109,8 +100,8 @@ def thumbnail_url(picture: Image.Image, room: int) -> str:
     side = max(SMALLEST_SIDE, min(LARGEST_SIDE, round(scale * max(picture.size))))
     while True:
         picture.thumbnail((side, side), Image.Resampling.LANCZOS)
-        picture.save(webp := io.BytesIO(), "WEBP", quality=20 if room < TIGHT_ROOM else 70, method=2)
-        if len(url := _data_url("webp", webp)) <= room or side <= SMALLEST_SIDE:
+        url = _data_url(picture, "webp", quality=20 if room < TIGHT_ROOM else 70, method=2)
+        if len(url) <= room or side <= SMALLEST_SIDE:
             return url
         # Bytes grow with the side for a drawing, and with its square for a photograph.
         side = max(SMALLEST_SIDE, int(0.95 * side * (room / len(url)) ** 0.6))
@@ -124,24 +115,54 @@ def open_url(url: str) -> Image.Image:
         raise InputError(f"not a picture's data URL ({error})") from error
 
 
-def _data_url(kind: str, file: io.BytesIO) -> str:
+def _data_url(picture: Image.Image, kind: str, **options: object) -> str:
+    file = io.BytesIO()
+    picture.save(file, kind, **options)
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def _orientation(picture: Image.Image) -> object:
-    """Only this tag is read. Pillow's `exif_transpose` also writes all the others back, and fails on a mistyped one."""
-    try:
-        return picture.getexif().get(ExifTags.Base.Orientation)
-    except (SyntaxError, TypeError, ValueError, struct.error):  # A viewer, too, would show it as it is stored.
-        return None
+def _is_sound_png(path: Path) -> bool:
+    """Whether it is a plain 8-bit PNG whose data unpack to whole rows, each of which starts with one of five filters.
+
+    Undoing the filters cannot fail, and takes most of the time.
+    """
+    from zlib_ng import zlib_ng  # Python's own zlib is slower than Pillow's whole decoding.
+
+    with Image.open(path, formats=["PNG"]) as picture:
+        [(_, _, start, stored_mode)] = picture.tile
+    is_unusual = picture.info.keys() & {"interlace", "transparency", "bbox"}
+    if is_unusual or stored_mode not in ("L", "RGB", "RGBA") or picture.width * picture.height > MAX_PIXELS:
+        return False
+    row_bytes = 1 + picture.width * len(picture.mode)
+    left = row_bytes * picture.height
+    unpacker = zlib_ng.decompressobj()
+    with path.open("rb") as file:
+        file.seek(start - 8)
+        while (header := file.read(8)).endswith(b"IDAT"):
+            length = int.from_bytes(header[:4])
+            for done in range(0, length, PIECE):
+                piece = file.read(min(PIECE, length - done))
+                if unpacker.eof or not piece:
+                    return False
+                rows = unpacker.decompress(piece)
+                filters = rows[left % row_bytes :: row_bytes]
+                left -= len(rows)
+                if left < 0 or max(filters, default=0) > 4:
+                    return False
+            file.read(4)  # The chunk's checksum, which Pillow passes over too.
+        return unpacker.eof and not left and header + file.read(4) == PNG_END
 
 
-def _upright(picture: Image.Image, orientation: object) -> Image.Image:
-    if not isinstance(orientation, int) or orientation not in UPRIGHT:
-        return picture
-    turned = picture.transpose(UPRIGHT[orientation])
-    turned.info.clear()  # So that no library turns it a second time.
-    return turned
+def _upright(picture: Image.Image) -> Image.Image:
+    """Only the orientation is kept, since Pillow would write the other tags back, and fail on a mistyped one."""
+    flat = _on_white(picture)
+    with suppress(SyntaxError, TypeError, ValueError, struct.error):  # A viewer, too, would show it as it is stored.
+        orientation = picture.getexif().get(ExifTags.Base.Orientation)
+        if isinstance(orientation, int) and orientation > 1:
+            flat.info.clear()
+            flat.getexif()[ExifTags.Base.Orientation] = orientation
+            return ImageOps.exif_transpose(flat)
+    return flat
 
 
 def _on_white(picture: Image.Image) -> Image.Image:
