@@ -61,7 +61,8 @@ class Skill(StrEnum):
         return "value" if self in (Skill.MATH, Skill.MEASURE, Skill.ALGEBRA) else "key"
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+# Never changed once made, but not `frozen`, which would make SMART-101's 202,000 three times as slow to build.
+@dataclass(unsafe_hash=True, slots=True, kw_only=True)
 class Puzzle:
     """One question. `group` is its root puzzle, or its own id if it has none; `answer` indexes `options`.
 

@@ -13,7 +13,7 @@ from PIL import Image
 from smart_solver import pipeline
 from smart_solver.config import DataSettings
 from smart_solver.data.importers import rows
-from smart_solver.data.sources import read_puzzles, read_split
+from smart_solver.data.sources import read_puzzles, select_split
 from smart_solver.errors import InputError
 from smart_solver.runtime.pictures import open_picture
 
@@ -258,7 +258,7 @@ def test_a_set_keeps_its_splits_and_prints_its_licence(cli, extra, tmp_path):
     }
     assert "left alone" in cli("import", "scienceqa", extra / "scienceqa", "--out", tmp_path / "set", code=2).stderr
     cli("import", "mmstar", extra / "mmstar", "--skip-pictures", "--out", tmp_path / "val-only")
-    assert len(read_split(tmp_path / "val-only", None, DataSettings())) == 21
+    assert len(select_split(read_puzzles(tmp_path / "val-only"), tmp_path / "val-only", None, DataSettings())) == 21
 
 
 def test_a_table_streams_from_the_hub(imported, extra, tmp_path, monkeypatch):

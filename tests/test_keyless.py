@@ -6,7 +6,7 @@ import re
 import pytest
 from PIL import Image
 
-from smart_solver.data.photos import read_photos
+from smart_solver.data.sources import read_puzzles
 from tests.mock_server import completion
 from tests.test_report import browser, listed, page, step, visit  # noqa: F401
 
@@ -99,4 +99,4 @@ def test_solve_takes_several_pictures_and_one_failure_costs_only_itself(cli, moc
 
 def test_a_browsers_name_for_a_jpeg_is_a_photo(photos):
     (photos / "a b.JPG").rename(photos / "saved.jfif")
-    assert [puzzle.id for puzzle in read_photos(photos).puzzles] == ["saved.jfif", "x=1.png"]
+    assert [puzzle.id for puzzle in read_puzzles(photos)] == ["saved.jfif", "x=1.png"]

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from smart_solver import pipeline
+from smart_solver.data import smart101
 from smart_solver.data.sources import read_puzzles, read_to_submit
 from smart_solver.data.tables import cell as cell_of
 from smart_solver.data.tables import parse_fields, plain_id, read_records
@@ -147,6 +148,38 @@ def test_the_release_with_its_quirks(tmp_path):
         ("62/1", 1, "key", False),
     ]
     assert "note" not in repr(puzzles).replace(str(tmp_path), "")
+
+
+ODD_CELLS = ["", " ", " C ", "c", "F", "1", "x" * 1001, "x" * 10_001, '"a, b"', '"a\nb"', '"', "a,b", "../a.png", "a\0"]
+
+
+@given(st.dictionaries(st.integers(0, 29), st.sampled_from(ODD_CELLS), max_size=2), st.sampled_from([0, 1, 2, 5]))
+def test_the_release_reads_the_same_by_columns_as_by_rows(tmp_path_factory, odd, blanks):
+    cells = CLEAN.replace("\n", ",").split(",")
+    cells[13 : 13 + blanks] = [""] * blanks
+    cells = [odd.get(at, cell) for at, cell in enumerate(cells)]
+    release = tmp_path_factory.getbasetemp() / "by-columns"
+    (release / "9").mkdir(parents=True, exist_ok=True)
+    (release / "9" / "puzzle_9.csv").write_text("\n".join(",".join(cells[at : at + 10]) for at in (0, 10, 20)))
+
+    def outcome():
+        try:
+            return read_puzzles(release)
+        except InputError as error:
+            return error.problems
+
+    usual = outcome()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(smart101, "_read_as_shipped", lambda *_: None)
+        assert outcome() == usual
+
+
+@pytest.mark.parametrize("options", ["1,2,3,4,5", ",,,,", "1,2,3,4,"])
+def test_the_release_as_it_ships_is_read_by_columns(tmp_path, monkeypatch, options):
+    (tmp_path / "9").mkdir()
+    (tmp_path / "9" / "puzzle_9.csv").write_text(f"{HEADER}\n1,Q?,a.png,{options},B,a note,with commas\n\n")
+    monkeypatch.delattr(smart101, "read_puzzle_csv")
+    assert [(puzzle.id, len(puzzle.options), puzzle.answer) for puzzle in read_puzzles(tmp_path)] == [("9/1", 5, 1)]
 
 
 def test_a_hidden_challenge_file_may_lack_answers_weights_and_modality(tmp_path):

@@ -21,8 +21,7 @@ from PIL import Image
 
 from smart_solver import pipeline
 from smart_solver.chat import chat, server
-from smart_solver.config import KEY_VARIABLE, DataSettings
-from smart_solver.data.sources import read_split
+from smart_solver.config import KEY_VARIABLE
 from smart_solver.errors import StageError
 from smart_solver.evaluation.answers import read_answers
 from smart_solver.features import store
@@ -151,7 +150,7 @@ def test_a_failure_is_named_without_the_key(mock, cli, tiny, reply, cause):
 
 @pytest.mark.integration
 def test_a_refused_picture_costs_its_caption_until_a_rerun(mock, cli, served, practice, perceive, puzzles, tmp_path):
-    puzzle = read_split(practice, "test", DataSettings(scheme="instance"), 0)[0]
+    puzzle = pipeline.read_puzzles(practice, "test", "instance")[0]
     refused = server._data_url(perceive(mock.setting).shown("", puzzle, 56).picture)
     mock.reply = lambda request: (400, {"error": "Filtered."}) if refused in json.dumps(request) else GOOD
     captions = [

@@ -2,20 +2,14 @@
 
 import json
 import secrets
-from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, get_args
+from typing import Annotated, get_args
 
 from typer import Argument, Option
 
 from smart_solver import pipeline
-from smart_solver.cli.common import (
-    PATH_HELP,
-    AsJson,
-    SchemeOption,
-    stage,
-)
+from smart_solver.cli.common import PATH_HELP, AsJson, NewFolder, SchemeOption, stage
 from smart_solver.cli.display import figure, say, show_table
 from smart_solver.data.folder import LEFT_OUT
 from smart_solver.data.importers.importer import NAMES, Account
@@ -25,15 +19,13 @@ from smart_solver.data.keys import AnswerForm
 from smart_solver.errors import InputError
 from smart_solver.evaluation.option_leak import OptionLeak
 
-if TYPE_CHECKING:
-    from smart_solver.data.leaks import Leak
-
+DataPath = Annotated[Path, Argument(help=PATH_HELP)]
 FIELD_HELP = f"A table's column for one of {', '.join(FIELDS)}. Give it once for each."
 
 
 @stage(every_problem=True)
 def check(
-    path: Annotated[Path, Argument(help=PATH_HELP)],
+    path: DataPath,
     scheme: SchemeOption = "puzzle",
     skip_pictures: Annotated[bool, Option("--skip-pictures", help="Do not open the pictures.")] = False,
     as_json: AsJson = False,
@@ -55,7 +47,8 @@ def check(
         return
     say(f"{len(puzzles):,} puzzles, no problems{' (pictures not opened)' if skip_pictures else ''}.")
     say("The {} scheme: {train:,} train, {val:,} validation, {test:,} test.".format(scheme, **counts))
-    roots, tags = {puzzle.root for puzzle in puzzles} - {None}, {tag for puzzle in puzzles for tag in puzzle.tags}
+    roots = {puzzle.root for puzzle in puzzles} - {None}
+    tags = {tag for puzzle in puzzles for tag in puzzle.tags}
     if roots or tags:
         say(f"Groups: {len(roots):,}. Tags: {len(tags):,}.")
     if leak:
@@ -65,7 +58,7 @@ def check(
 @stage()
 def import_(
     name: Annotated[str, Argument(help=f"One of {', '.join(NAMES)}.")],
-    out: Annotated[Path, Option(help="A new folder.")],
+    out: NewFolder,
     source: Annotated[str | None, Argument(help="A hub id, a folder or one file.", show_default="its hub id")] = None,
     skip_pictures: Annotated[bool, Option("--skip-pictures", help="Import the text alone.")] = False,
     skip_open: Annotated[bool, Option("--skip-open", help="Leave out the questions that have no options.")] = False,
@@ -93,7 +86,7 @@ def import_(
 
 @stage()
 def leaks(
-    path: Annotated[Path, Argument(help=PATH_HELP)],
+    path: DataPath,
     against: Annotated[Path, Option(help="The data whose validation and test puzzles must stay unseen.")],
     scheme: SchemeOption = "puzzle",
     as_json: AsJson = False,
@@ -102,18 +95,23 @@ def leaks(
     found = pipeline.leaks(path, against, scheme)
     if as_json:
         print(json.dumps([{"id": leak.id, "twin": leak.twin, "similarity": leak.similarity} for leak in found]))
-    else:
-        show_leaks(found)
+        return
+    if found:
+        rows = [[leak.id, leak.twin, figure(leak.similarity)] for leak in found]
+        show_table(["Puzzle", "Near-duplicate of", "Similarity"], rows)
+    say(f"{len(found):,} near-duplicates of validation or test puzzles.")
 
 
 @stage()
 def practice(
-    out: Annotated[Path, Option(help="A new folder.")],
+    out: NewFolder,
     instances: Annotated[int, Option(min=1, max=20_000, help="Puzzles of each skill.")] = 100,
     seed: Annotated[int | None, Option(show_default="a new one")] = None,
 ) -> None:
     """Draw fresh practice puzzles for the eight skills, with worked solutions."""
-    pipeline.practice(out, instances, seed := secrets.randbits(31) if seed is None else seed)
+    if seed is None:
+        seed = secrets.randbits(31)
+    pipeline.practice(out, instances, seed)
     say(f"Wrote {instances:,} puzzles of each skill to {out}, with seed {seed}.")
     say("To answer them all, use --split all; to train on them, data.scheme=instance.")
 
@@ -143,10 +141,3 @@ def show_import(account: Account, out: Path) -> None:
         say(f"{account.open_questions:,} are open questions, with no options; --skip-open leaves them out.")
     if account.without_answer:
         say(f"{account.without_answer:,} have no answer, so they cannot be scored; see --field answer=COLUMN.")
-
-
-def show_leaks(leaks: Sequence["Leak"]) -> None:
-    """Each with its closest held-out puzzle."""
-    if leaks:
-        show_table(["Puzzle", "Near-duplicate of", "Similarity"], [[x.id, x.twin, figure(x.similarity)] for x in leaks])
-    say(f"{len(leaks):,} near-duplicates of validation or test puzzles.")

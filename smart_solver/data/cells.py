@@ -51,24 +51,32 @@ def as_list(value: Any) -> list[Any] | None:
 def parse_options(cells: Sequence[Any]) -> Options:
     """From a cell for each, or from one that holds them all. Their own labels, as in `A. 3`, are taken off."""
     held: Any = _literal(cells[0]) if len(cells) == 1 and as_text(cells[0]) else cells
-    if isinstance(held, Mapping) and "text" in held:  # {"label": [...], "text": [...]}
-        texts, labels = as_list(held["text"]) or [], as_list(held.get("label"))
-        return _by_label(labels, texts) if labels else parse_options([texts])
     if isinstance(held, Mapping):
-        return _by_label(list(held), list(held.values()))
+        if "text" not in held:
+            return _by_label(list(held), list(held.values()))
+        texts = as_list(held["text"]) or []
+        labels = as_list(held.get("label"))
+        return _by_label(labels, texts) if labels else parse_options([texts])
     if not isinstance(held, list | tuple):
-        return _listed(list(map(as_text, _split(as_text(cells[0])))))
+        return _listed(_split(as_text(cells[0])))
     if held and all(isinstance(each, Mapping) for each in held):
         if not all("text" in each for each in held):
             raise ValueError("its options are objects that have no `text`")
-        labels, texts = [each.get(key) for each in held for key in LABEL_KEYS if key in each], [e["text"] for e in held]
+        texts = [each["text"] for each in held]
+        labels = [each[key] for each in held for key in LABEL_KEYS if key in each]
         return _by_label(labels, texts) if len(labels) == len(texts) else parse_options([texts])
-    return _listed([as_text(_with_backslashes(each)) for each in held])
+    return _listed(list(map(_with_backslashes, held)))
 
 
-def _listed(texts: list[str]) -> Options:
+def without_last_blanks(texts: Sequence[str]) -> Sequence[str]:
+    """Each option keeps its letter, whatever is missing before it."""
     while texts and not texts[-1]:
-        texts.pop()
+        texts = texts[:-1]
+    return texts
+
+
+def _listed(values: Sequence[Any]) -> Options:
+    texts = without_last_blanks(list(map(as_text, values)))
     found = [match for match in map(LABELLED.fullmatch, texts) if match]
     labels = [match[1] for match in found]
     # "E. coli" and "S. aureus" have no labels.
@@ -83,12 +91,11 @@ def _by_label(labels: Sequence[Any], texts: Sequence[Any]) -> Options:
     names = [as_text(label).strip("().: ").upper() for label in labels]
     if len(set(names)) != len(texts):
         raise ValueError("its options' labels repeat, or are not one for each")
-    given = [(name, as_text(_with_backslashes(text))) for name, text in zip(names, texts, strict=True) if as_text(text)]
-    ordered = given
+    given = {name: as_text(_with_backslashes(text)) for name, text in zip(names, texts, strict=True) if as_text(text)}
+    ordered = list(given)
     if all(len(name) == 1 or name.isdecimal() for name in names):
-        ordered = sorted(given, key=lambda option: (len(option[0]), option[0]))
-    is_reordered = [name for name, _ in ordered] != names[: len(ordered)]
-    return Options([text for _, text in ordered], [name for name, _ in ordered], is_reordered)
+        ordered.sort(key=lambda name: (len(name), name))
+    return Options([given[name] for name in ordered], ordered, is_reordered=ordered != names[: len(ordered)])
 
 
 def _literal(value: Any) -> Any:
@@ -134,7 +141,7 @@ def _with_backslashes(value: Any) -> Any:
 
 def _split(text: str) -> list[str]:
     """Never at a comma, which may be an option's own."""
-    separator = next((mark for mark in "\n|;" if mark in text), None)
-    if separator is None:
-        raise ValueError(f"its options {text[:80]!r} are neither a list, nor set apart by line ends, | or ;")
-    return text.split(separator)
+    for separator in "\n|;":
+        if separator in text:
+            return text.split(separator)
+    raise ValueError(f"its options {text[:80]!r} are neither a list, nor set apart by line ends, | or ;")

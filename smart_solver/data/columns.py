@@ -3,11 +3,14 @@
 import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
+from string import ascii_lowercase
 from typing import Any
 
 log = logging.getLogger(__name__)
 
 GROUP_COLUMNS = ("group", "root", "type")
+TAG_COLUMNS = ("tags", "tag", "type")
+OPTION_COLUMNS = tuple(ascii_lowercase)
 PICTURE_COLUMN = re.compile(
     r"(?:(?:decoded|query|question)[ _-]?)?(?:image|img|im|picture|pic|photo|figure|diagram|file)s?"
     r"(?:[ _-]?(?:path|file|name|filename|url|\d))?|path"
@@ -19,8 +22,6 @@ PICTURE_TEXT = re.compile(
 
 DEEPEST = 6
 """Enough for a chat request's `messages.0.content.0.image_url.url`."""
-
-Values = Mapping[str, Any]
 
 
 def looks_like_a_picture(value: Any) -> bool:
@@ -40,23 +41,11 @@ def nested_picture(column: str, value: Any) -> str | None:
         return None
     for step, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
         path = f"{column}.{step}"
-        if found := path if looks_like_a_picture(inner) else nested_picture(path, inner):
+        if looks_like_a_picture(inner):
+            return path
+        if found := nested_picture(path, inner):
             return found
     return None
-
-
-def picture_columns(rows: Sequence[Values], among: Collection[str]) -> list[str]:
-    """Those in which at least half of the filled cells look like pictures."""
-    filled = {name: [row[name] for row in rows if row.get(name)] for name in among}
-    return [name for name, cells in filled.items() if 0 < len(cells) <= 2 * sum(map(looks_like_a_picture, cells))]
-
-
-def choose_picture_column(candidates: Sequence[str]) -> str | None:
-    """For a table with no `image` column. Only a name such as `picture` is trusted: `solution` would give it away."""
-    named = [name for name in candidates if PICTURE_COLUMN.fullmatch(name)]
-    if candidates and len(named) != 1:
-        raise ValueError(f"the column {candidates[0]!r} looks like pictures, and would be ignored")
-    return named[0] if named else None
 
 
 def report_unused(source: object, unused: Sequence[str], pictures: Collection[str]) -> None:
@@ -68,14 +57,9 @@ def report_unused(source: object, unused: Sequence[str], pictures: Collection[st
             log.warning("%s: the column %r looks like pictures, but no model will see them.", source, name)
 
 
-class GroupNames:
-    """Gives `Maze` and `maze` the spelling that came first. As two groups, one could be held out and one trained on."""
-
-    def __init__(self) -> None:
-        self._first: dict[str, str] = {}
-
-    def __call__(self, name: str) -> str:
-        return self._first.setdefault(" ".join(name.casefold().split()), name)
+def first_spelling(group: str, spellings: dict[str, str]) -> str:
+    """Of `Maze` and `maze`, the one that came first. As two groups, one could be held out and one trained on."""
+    return spellings.setdefault(" ".join(group.casefold().split()), group)
 
 
 def split_tags(text: str) -> tuple[str, ...]:

@@ -4,12 +4,12 @@ They differ only in how they find a row's columns and its picture. A faulty row 
 caller decides if that is an error.
 """
 
-import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import TypedDict
 
-from smart_solver.data.cells import Options
+from smart_solver.data.cells import Options, without_last_blanks
 from smart_solver.data.keys import AnswerForm, parse_answer
 from smart_solver.puzzle import LETTERS, Skill
 
@@ -45,30 +45,37 @@ def convert(
 
     At the end of a user's row a blank option is none, while SMART-101's and the challenge's rows `keeps_last_blank`.
     """
-    question, key = cells.get("question", ""), cells.get("answer")
-    if "" in options.texts and not _has_empty_option(options.texts, keeps_last_blank):
-        is_lettered = (key or "").strip("(). ") in LETTERS[: len(options.texts)]
-        is_open = may_be_open and not is_lettered and not any(options.texts)
-        options = Options(() if is_open else _without_blanks(options.texts, faults))
+    question = cells.get("question", "")
+    key = cells.get("answer", "")
+    texts = options.texts
+    # One blank among five is a real, empty option.
+    has_empty_option = len(texts) == 5 and texts.count("") == 1 and (keeps_last_blank or texts[-1])
+    if texts and not any(texts):  # They are drawn in the picture, or else the question is open.
+        letters = LETTERS[: len(texts)]
+        options = Options(letters if not may_be_open or key.strip("(). ") in letters else ())
+    elif "" in texts and not has_empty_option:
+        options = Options(without_last_blanks(texts))
+        if "" in options.texts:
+            faults.append(f"option {LETTERS[min(texts.index(''), len(LETTERS) - 1)]} is empty, but a later one is not")
     try:
         check_text(question, options.texts, may_be_open)
     except ValueError as error:
         faults.append(str(error))
-        question, options = SURROGATE.sub("?", question[:MAX_QUESTION_CHARACTERS]), Options(_repaired(options.texts))
-    try:
-        answer = parse_answer(key, options, form) if key and options.texts else None
-    except ValueError as error:
-        faults.append(str(error))
-        answer = None
-    answer_text = None if options.texts else key or None
+        question = SURROGATE.sub("?", question[:MAX_QUESTION_CHARACTERS])
+        options = Options(_repaired(options.texts))
+    answer = None
+    answer_text = key or None
+    if options.texts:
+        answer = parsed(lambda text: parse_answer(text, options, form), key, None, faults)
+        answer_text = None if answer is None else options.texts[answer]
     return {
         "question": question,
         "options": tuple(options.texts),
         "answer": answer,
-        "answer_text": answer_text if answer is None else options.texts[answer],
+        "answer_text": answer_text,
         "rationale": cells.get("rationale", ""),
-        "skill": parsed(parse_skill, cells["skill"], None, faults) if "skill" in cells else None,
-        "weight": parsed(parse_weight, cells["weight"], 1.0, faults) if "weight" in cells else 1.0,
+        "skill": parsed(parse_skill, cells.get("skill"), None, faults),
+        "weight": parsed(parse_weight, cells.get("weight"), 1.0, faults),
     }
 
 
@@ -97,8 +104,7 @@ def parse_skill(text: str) -> Skill:
 
 def check_text(question: str, options: Sequence[str], may_be_open: bool = False) -> None:
     """Raises ValueError unless these make a puzzle."""
-    all_options = "".join(options)
-    if not is_unicode(question + all_options):
+    if not is_unicode(question + "".join(options)):
         raise ValueError("its text holds a broken character; save the file as UTF-8")
     if not question:
         raise ValueError("the question is empty")
@@ -108,7 +114,7 @@ def check_text(question: str, options: Sequence[str], may_be_open: bool = False)
         return
     if not 2 <= len(options) <= len(LETTERS):
         raise ValueError(f"a puzzle needs 2 to {len(LETTERS)} options, and this has {len(options)}")
-    if len(all_options) > MAX_OPTION_CHARACTERS and max(map(len, options)) > MAX_OPTION_CHARACTERS:
+    if max(map(len, options)) > MAX_OPTION_CHARACTERS:
         raise ValueError(f"an option is over the limit of {MAX_OPTION_CHARACTERS:,} characters")
 
 
@@ -116,30 +122,11 @@ def parse_weight(text: str) -> float:
     """With a point or a comma before its decimals."""
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
         raise ValueError(f"the comma in the weight {text!r} could mark decimals or thousands; write it with none")
-    try:
+    with suppress(ValueError):
         weight = float(text.replace(",", "."))
-    except ValueError:
-        weight = math.nan
-    if not 0 <= weight <= MAX_WEIGHT:
-        raise ValueError(f"the weight {text!r} is not a number from 0 to {MAX_WEIGHT:g}")
-    return weight
-
-
-def _has_empty_option(texts: Sequence[str], keeps_last_blank: bool) -> bool:
-    """One blank among five is a real, empty option."""
-    return len(texts) == 5 and texts.count("") == 1 and (keeps_last_blank or bool(texts[-1]))
-
-
-def _without_blanks(texts: Sequence[str], faults: list[str]) -> Sequence[str]:
-    """Each option keeps its letter, whatever is missing before it."""
-    if not any(texts):  # They are drawn in the picture.
-        return LETTERS[: len(texts)]
-    kept = list(texts)
-    while not kept[-1]:
-        kept.pop()
-    if "" in kept:
-        faults.append(f"option {LETTERS[min(kept.index(''), len(LETTERS) - 1)]} is empty, but a later one is not")
-    return kept
+        if 0 <= weight <= MAX_WEIGHT:
+            return weight
+    raise ValueError(f"the weight {text!r} is not a number from 0 to {MAX_WEIGHT:g}")
 
 
 def _repaired(texts: Sequence[str]) -> Sequence[str]:

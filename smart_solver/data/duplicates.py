@@ -1,5 +1,6 @@
 """Puzzles that have the same picture and question, and so must not fall on both sides of a split."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -8,6 +9,8 @@ from pathlib import Path
 from smart_solver.puzzle import Puzzle
 from smart_solver.runtime.files import is_file
 from smart_solver.runtime.picture_index import file_digest
+
+log = logging.getLogger(__name__)
 
 
 def duplicate_sets(puzzles: Sequence[Puzzle]) -> list[list[Puzzle]]:
@@ -21,7 +24,7 @@ def duplicate_sets(puzzles: Sequence[Puzzle]) -> list[list[Puzzle]]:
         return index
 
     seen: dict[Hashable, int] = {}
-    for index, (puzzle, key) in enumerate(zip(puzzles, content_keys(puzzles), strict=True)):
+    for index, (puzzle, key) in enumerate(zip(puzzles, _content_keys(puzzles), strict=True)):
         for shared in [key, puzzle.group] if puzzle.split and not puzzle.root else [key]:
             earlier, later = sorted((find(seen.setdefault(shared, index)), find(index)))
             first[later] = earlier
@@ -31,24 +34,24 @@ def duplicate_sets(puzzles: Sequence[Puzzle]) -> list[list[Puzzle]]:
     return list(sets.values())
 
 
-def without_duplicates_of(puzzles: Sequence[Puzzle], held_out: Sequence[Puzzle]) -> list[Puzzle]:
-    """Those of `puzzles` that repeat no held-out one."""
-    shared = set(map(_question, puzzles)) & set(map(_question, held_out))
-    suspects, others = ([puzzle for puzzle in side if _question(puzzle) in shared] for side in (puzzles, held_out))
-    keys = content_keys(suspects + others)
+def without_repeats(puzzles: list[Puzzle], held_out: list[Puzzle], name: str, any_question: bool) -> list[Puzzle]:
+    """Those of `puzzles` that repeat no held-out one, or with `any_question`, not even its picture."""
+    sides = (puzzles, held_out)
+    if any_question:
+        suspects, others = ([replace(p, context="", question="") for p in side if p.picture] for side in sides)
+    else:
+        shared = set(map(_question, puzzles)) & set(map(_question, held_out))
+        suspects, others = ([p for p in side if _question(p) in shared] for side in sides)
+    keys = _content_keys(suspects + others)
     held = set(keys[len(suspects) :])
     repeats = {puzzle.id for puzzle, key in zip(suspects, keys, strict=False) if key in held}
+    if repeats:
+        what = "picture" if any_question else "picture and question"
+        log.info("%d %s puzzles have a held-out one's %s, and are left out.", len(repeats), name, what)
     return [puzzle for puzzle in puzzles if puzzle.id not in repeats]
 
 
-def without_pictures_of(puzzles: Sequence[Puzzle], held_out: Sequence[Puzzle]) -> list[Puzzle]:
-    """Those of `puzzles` whose picture no held-out one has, whatever its question."""
-    keys = content_keys([replace(puzzle, context="", question="") for puzzle in (*puzzles, *held_out)])
-    held = set(keys[len(puzzles) :])
-    return [puzzle for puzzle, key in zip(puzzles, keys, strict=False) if not (puzzle.picture and key in held)]
-
-
-def content_keys(puzzles: Sequence[Puzzle]) -> list[Hashable]:
+def _content_keys(puzzles: Sequence[Puzzle]) -> list[Hashable]:
     """Equal for duplicates. A picture is read only if another file with the same question has the same size."""
     sizes = {picture: _size(picture) for picture in {puzzle.picture for puzzle in puzzles} if picture}
     asked = {(_question(puzzle), puzzle.picture) for puzzle in puzzles if puzzle.picture}

@@ -4,6 +4,7 @@ A changed puzzle names its `changes` and keeps its `original`, so that its answe
 """
 
 import random
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -24,7 +25,8 @@ DRAWS_AN_OPTION = 8
 
 def withheld(puzzles: Iterable[Puzzle], show: Collection[str]) -> list[Puzzle]:
     """With only the parts that `show` names. One that loses its options becomes an open question."""
-    if not (hidden := [part for part in PARTS if part not in show]):
+    hidden = [part for part in PARTS if part not in show]
+    if not hidden:
         return list(puzzles)
     found = []
     for puzzle in puzzles:
@@ -51,7 +53,8 @@ def shuffled(puzzles: Iterable[Puzzle], seed: int) -> list[Puzzle]:
 
 def rotated(puzzles: Iterable[Puzzle], seed: int) -> list[Puzzle]:
     """Those whose options can take another order, in one."""
-    rng, found = random.Random(seed), []
+    rng = random.Random(seed)
+    found = []
     for puzzle in puzzles:
         if puzzle.can_rotate:
             turned = puzzle.rotated(rng.randrange(1, len(puzzle.options)))
@@ -75,7 +78,8 @@ def draw_options(puzzle: Puzzle, pool: tuple[str, ...], seed: float) -> Puzzle:
     """Wrong options come as often as they are right elsewhere, so no option is likelier than another by itself."""
     assert puzzle.answer is not None
     rng = random.Random(f"{seed}/{puzzle.id!a}")  # So that it does not depend on which other puzzles are asked.
-    right, count = puzzle.options[puzzle.answer], len(puzzle.options)
+    right = puzzle.options[puzzle.answer]
+    count = len(puzzle.options)
     options = list(dict.fromkeys([right, *rng.choices(pool, k=DRAWS_AN_OPTION * count)]))[:count]
     if len(options) < count:  # A few answers fill nearly all of the pool.
         options += rng.sample(sorted(set(pool) - set(options)), count - len(options))
@@ -87,10 +91,11 @@ def answer_pools(*sources: Iterable[Puzzle]) -> Pools:
     """Each root's answers, from the first of the `sources` that has some."""
     pools: dict[tuple[str, str], tuple[str, ...]] = {}
     for puzzles in sources:
-        answers: dict[tuple[str, str], list[str]] = {}
+        answers = defaultdict(list)
         for puzzle in puzzles:
-            if puzzle.root and (puzzle.source, puzzle.root) not in pools and _can_redraw(puzzle):
-                answers.setdefault((puzzle.source, puzzle.root), []).append(puzzle.options[puzzle.answer or 0])
+            root = (puzzle.source, puzzle.root or "")
+            if puzzle.root and root not in pools and _can_redraw(puzzle):
+                answers[root].append(puzzle.options[puzzle.answer or 0])
         pools |= {root: tuple(own) for root, own in answers.items()}
     return pools
 
@@ -98,7 +103,8 @@ def answer_pools(*sources: Iterable[Puzzle]) -> Pools:
 def training_pools(puzzles: Sequence[Puzzle], data: DataSettings, seed: int) -> Pools:
     """Of all the data's `puzzles`. A root that is not trained on gives its unused rows, or else its held-out ones."""
     train, val, test = split(puzzles, replace(data, per_root=None), seed)
-    roots, held_out = {puzzle.root for puzzle in train + val + test}, {puzzle.id for puzzle in val + test}
+    roots = {puzzle.root for puzzle in train + val + test}
+    held_out = {puzzle.id for puzzle in val + test}
     return answer_pools(train, (p for p in puzzles if p.root in roots and p.id not in held_out), val + test)
 
 

@@ -1,9 +1,9 @@
 """A puzzle folder: `puzzles.jsonl`, its pictures, and `import.json`, which says where they came from."""
 
 import json
+import os
 import shutil
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +11,7 @@ import msgspec
 
 from smart_solver.data.converter import MAX_WEIGHT, check_text
 from smart_solver.data.records import PictureFolder
-from smart_solver.data.tables import parse_json, read_records
+from smart_solver.data.tables import numbered_lines, parse_json, read_records
 from smart_solver.errors import InputError
 from smart_solver.puzzle import Puzzle, Skill
 from smart_solver.runtime.files import atomic_folder, read_text, write_atomically
@@ -20,15 +20,15 @@ FORMAT = 1
 PUZZLES, ABOUT, LEFT_OUT, PICTURES = "puzzles.jsonl", "import.json", "left-out.jsonl", "pictures"
 
 
-class Line(msgspec.Struct):
+class Line(msgspec.Struct, kw_only=True):
     """One line of `puzzles.jsonl`. Its keys are a Puzzle's fields."""
 
     id: Annotated[str, msgspec.Meta(min_length=1)]
     split: Annotated[str, msgspec.Meta(min_length=1)]
     question: str
-    options: tuple[str, ...]
+    options: Sequence[str]
     answer: int | None = None
-    tags: tuple[str, ...] = ()
+    tags: Sequence[str] = ()
     text_only: bool | None = None
     answer_text: str | None = None
     group: str | None = None
@@ -40,6 +40,20 @@ class Line(msgspec.Struct):
     skill: Skill | None = None
     weight: Annotated[float, msgspec.Meta(ge=0, le=MAX_WEIGHT)] = 1.0
 
+    def __post_init__(self) -> None:
+        """Raises ValueError unless it makes a puzzle."""
+        self.options = tuple(self.options)
+        self.tags = tuple(self.tags)
+        check_text(self.question, self.options, may_be_open=True)
+        if self.answer is not None:
+            if not 0 <= self.answer < len(self.options):
+                raise ValueError(
+                    f"the answer {self.answer} is not an index from 0 into its {len(self.options)} options"
+                )
+            self.answer_text = self.options[self.answer]
+        if self.group is None:
+            self.group = self.id
+
 
 RARE = {"picture_name": "", "group_is_root": False, "skill": None, "weight": 1.0}
 """Written only where they differ from this."""
@@ -50,11 +64,11 @@ def is_puzzle_folder(path: Path) -> bool:
     return (path / PUZZLES).is_file()
 
 
-def to_line(puzzle: Puzzle) -> str:
-    """Its line of `puzzles.jsonl`, with the picture by its bare name."""
-    entry = {name: getattr(puzzle, name) for name in Line.__struct_fields__}
+def to_line(puzzle: Puzzle | Line, **changes: Any) -> str:
+    """Its line of `puzzles.jsonl`, with these fields replaced, and the picture by its bare name."""
+    entry = {name: getattr(puzzle, name) for name in Line.__struct_fields__} | changes
     entry = {name: value for name, value in entry.items() if name not in RARE or value != RARE[name]}
-    return json.dumps(entry | {"picture": puzzle.picture and puzzle.picture.name}) + "\n"
+    return json.dumps(entry, default=os.path.basename) + "\n"
 
 
 def write_folder(folder: Path, source: str, puzzles: Sequence[Puzzle]) -> None:
@@ -63,24 +77,27 @@ def write_folder(folder: Path, source: str, puzzles: Sequence[Puzzle]) -> None:
         (temporary / PICTURES).mkdir()
         lines = []
         for number, puzzle in enumerate(puzzles):
-            copy = puzzle.picture and shutil.copyfile(
-                puzzle.picture, temporary / PICTURES / f"{number}{puzzle.picture.suffix}"
-            )
-            lines.append(to_line(replace(puzzle, id=f"{number}: {puzzle.id}", picture=copy, split="train")))
+            name = None
+            if puzzle.picture:
+                name = f"{number}{puzzle.picture.suffix}"
+                shutil.copyfile(puzzle.picture, temporary / PICTURES / name)
+            lines.append(to_line(puzzle, id=f"{number}: {puzzle.id}", picture=name, split="train"))
         write_atomically(temporary / PUZZLES, "".join(lines))
         write_atomically(temporary / ABOUT, json.dumps({"format": FORMAT, "source": source}))
 
 
 def read_folder(folder: Path) -> list[Puzzle]:
     """Its puzzles in order, or an InputError that names every faulty line."""
-    source, pictures = _source(folder / ABOUT), PictureFolder(folder, PICTURES)
+    source = _source(folder / ABOUT)
+    pictures = PictureFolder(folder, PICTURES)
     puzzles: dict[str, Puzzle] = {}
     problems = []
-    for place, line in _lines(folder / PUZZLES):
+    for place, line in numbered_lines(folder / PUZZLES, whole=True):
         try:
             puzzle = _to_puzzle(parse_json(line), source, pictures)
-            if puzzles.setdefault(puzzle.id, puzzle) is not puzzle:
+            if puzzle.id in puzzles:
                 raise ValueError(f"the id {puzzle.id!r} is repeated")
+            puzzles[puzzle.id] = puzzle
         except (ValueError, msgspec.ValidationError) as error:
             problems.append(f"{place}: {error}")
     if problems or not puzzles:
@@ -99,10 +116,6 @@ def passed_over_ids(folder: Path) -> list[str]:
     return list(parse_json(read_text(folder / ABOUT)).get("numbered_beside", ()))
 
 
-def _lines(path: Path) -> Iterator[tuple[str, str]]:
-    return ((f"{path}, line {n}", line) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip())
-
-
 def _source(path: Path) -> str:
     try:
         about = parse_json(read_text(path))
@@ -119,15 +132,8 @@ def _to_puzzle(entry: Any, source: str, pictures: PictureFolder) -> Puzzle:
         entry = {name: value for name, value in entry.items() if value is not None}
         if unknown := entry.keys() - Line.__struct_fields__:
             raise ValueError(f"the key {min(unknown)!r} is none of {', '.join(Line.__struct_fields__)}")
-    line = msgspec.convert(entry, Line)
-    check_text(line.question, line.options, may_be_open=True)
-    if line.answer is not None and not 0 <= line.answer < len(line.options):
-        raise ValueError(f"the answer {line.answer} is not an index from 0 into its {len(line.options)} options")
-    picture = pictures.locate(line.picture) if line.picture else None
-    filled_in: dict[str, Any] = {
-        "picture": picture,
-        "group": line.id if line.group is None else line.group,
-        "text_only": picture is None if line.text_only is None else line.text_only,
-        "answer_text": line.answer_text if line.answer is None else line.options[line.answer],
-    }
-    return Puzzle(source=source, **msgspec.structs.asdict(line) | filled_in)
+    fields = msgspec.structs.asdict(msgspec.convert(entry, Line))
+    fields["picture"] = pictures.locate(fields["picture"]) if fields["picture"] else None
+    if fields["text_only"] is None:
+        fields["text_only"] = not fields["picture"]
+    return Puzzle(source=source, **fields)

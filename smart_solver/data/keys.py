@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Literal, get_args
 
 from smart_solver.data.cells import Options
@@ -32,34 +33,45 @@ def parse_answer(answer: str, options: Options, form: AnswerForm) -> int:
 
 def readings_of(answer: str, options: Options) -> Readings:
     """None under each form in which it names no option."""
-    texts, label = options.texts, _by_label(answer, options)
-    alike = [at for at, text in enumerate(texts) if plain_id(text).casefold() == plain_id(answer).casefold()]
-    text = texts.index(answer) if answer in texts else alike[0] if len(alike) == 1 else None
+    label = _by_label(answer, options)
+    text = _by_text(answer, options.texts)
+    digits = plain_id(answer)
     # A number that is a label is no index. Nor is it known what an index counts where the labels are out of order.
-    if not re.fullmatch(r"\d{1,2}", digits := plain_id(answer)) or label is not None or options.is_reordered:
+    if not re.fullmatch(r"\d{1,2}", digits) or label is not None or options.is_reordered:
         return label, text, None, None
-    return label, text, *(index if 0 <= index < len(texts) else None for index in (int(digits), int(digits) - 1))
+    indexes = (int(digits), int(digits) - 1)
+    return label, text, *(index if 0 <= index < len(options.texts) else None for index in indexes)
 
 
 def likeliest_form(seen: Counter[Readings]) -> tuple[AnswerForm, AnswerForm | None, int]:
     """The form that fits the most answers; the best of those that would read some otherwise; and its lead on that."""
-    fits = [sum(count for readings, count in seen.items() if readings[form] is not None) for form in range(len(FORMS))]
+    forms = range(len(FORMS))
+    fits = [sum(count for readings, count in seen.items() if readings[form] is not None) for form in forms]
     best = fits.index(max(fits))
-    rivals = [form for form in range(len(FORMS)) if any(each[form] not in (None, each[best]) for each in seen)]
-    rival = max(rivals, key=fits.__getitem__, default=None)
-    return (FORMS[best], None, fits[best]) if rival is None else (FORMS[best], FORMS[rival], fits[best] - fits[rival])
+    rivals = [form for form in forms if any(each[form] not in (None, each[best]) for each in seen)]
+    if not rivals:
+        return FORMS[best], None, fits[best]
+    rival = max(rivals, key=fits.__getitem__)
+    return FORMS[best], FORMS[rival], fits[best] - fits[rival]
+
+
+def _by_text(answer: str, texts: Sequence[str]) -> int | None:
+    if answer in texts:
+        return texts.index(answer)
+    alike = [at for at, text in enumerate(texts) if plain_id(text).casefold() == plain_id(answer).casefold()]
+    return alike[0] if len(alike) == 1 else None
 
 
 def _by_label(answer: str, options: Options) -> int | None:
     """Alone, or with that option's own text. Options that are labelled by letters go by those, not by their places."""
-    labels, index = options.labels, letter_index(answer)
-    if labels:
-        label = plain_id(answer).upper() if index is None else LETTERS[index]
-        if label in labels:
-            return labels.index(label)
+    index = letter_index(answer)
+    label = plain_id(answer).upper() if index is None else LETTERS[index]
+    if label in options.labels:
+        return options.labels.index(label)
     if index is not None:
-        has_letters = labels and any(label in LETTERS for label in labels)
-        return index if index < len(options.texts) and not has_letters else None
-    if (found := WITH_TEXT.fullmatch(answer)) and (index := _by_label(found[1], options)) is not None:
-        return index if found[2] == options.texts[index] else None
+        return index if index < len(options.texts) and not set(options.labels) & set(LETTERS) else None
+    if found := WITH_TEXT.fullmatch(answer):
+        index = _by_label(found[1], options)
+        if index is not None and found[2] == options.texts[index]:
+            return index
     return None

@@ -41,7 +41,8 @@ def find_leaks(candidates: Sequence[Puzzle], held_out: Sequence[Puzzle]) -> list
         if copy := copies.get(_whole(puzzle)):
             leaks.append(Leak(puzzle.source, puzzle.id, copy.id, 1.0))
         elif own in closest:
-            leaks.append(Leak(puzzle.source, puzzle.id, by_words[closest[own][0]].id, round(closest[own][1], 4)))
+            twin, similarity = closest[own]
+            leaks.append(Leak(puzzle.source, puzzle.id, by_words[twin].id, round(similarity, 4)))
     return leaks
 
 
@@ -50,12 +51,14 @@ def _closest(candidates: Sequence[Words], held_out: Sequence[Words]) -> dict[Wor
     if not held_out:
         return {}
     counter = CountVectorizer(analyzer=list, dtype=np.float32)
-    known, found = counter.fit_transform(held_out).T.tocsr(), {}
+    known = counter.fit_transform(held_out).T.tocsr()
+    found = {}
     known_sizes = np.sqrt(np.array([len(words) + PADDING for words in held_out], np.float32))
     for batch in chunks(candidates, max(1, CELLS_AT_ONCE // len(held_out))):
         scores = (counter.transform(batch) @ known).toarray() / known_sizes
         for words, row in zip(batch, scores, strict=True):
-            if (similarity := float(row.max()) / (len(words) + PADDING) ** 0.5) >= THRESHOLD:
+            similarity = float(row.max()) / (len(words) + PADDING) ** 0.5
+            if similarity >= THRESHOLD:
                 found[words] = (held_out[row.argmax()], similarity)
     return found
 

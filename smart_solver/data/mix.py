@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from smart_solver.config import DataSettings, ExtraSettings
-from smart_solver.data.duplicates import without_duplicates_of, without_pictures_of
+from smart_solver.data.duplicates import without_repeats
 from smart_solver.data.experiments import redrawn, training_pools, wants_redraw
 from smart_solver.data.sources import read_puzzles
 from smart_solver.data.splits import TRAIN, Splits, source_side, split
@@ -29,25 +29,30 @@ def mix(data: DataSettings, seed: int, open_ended: bool = True) -> tuple[Splits,
     puzzles = read_puzzles(data.path or "")
     splits = split(puzzles, data, seed)
     whole = split(puzzles, replace(data, per_root=None), seed) if data.extra and data.per_root else splits
-    extra: list[Puzzle] = []
+    held_out = whole.val + whole.test
+    extra = []
     removed: list[dict[str, Any]] = []
     for entry in data.extra:
-        rows, leaks = _labelled(entry, open_ended), list[dict[str, Any]]()
+        rows = _labelled(entry, open_ended)
+        leaks = {}
         if data.remove_leaks:
-            rows, leaks = _without_leaks(rows, whole.val + whole.test)
+            from smart_solver.data.leaks import find_leaks
+
+            leaks = {leak.id: asdict(leak) for leak in find_leaks(rows, held_out)}
+            rows = [row for row in rows if row.id not in leaks]
             if data.group_duplicates:  # A question can be too short to be found by its words.
-                rows = _without_duplicates(rows, whole.val + whole.test)
+                rows = without_repeats(rows, held_out, "extra", any_question=False)
         if data.unseen_pictures:
-            rows = without_pictures_of(rows, whole.val + whole.test)
+            rows = without_repeats(rows, held_out, "extra", any_question=True)
         chosen = _draw(rows, entry, seed)
         log.info("Extra: %d puzzles from %s (splits: %s).", len(chosen), entry.path, ", ".join(entry.splits or ()))
-        for leak in leaks:
+        for leak in leaks.values():
             log.info("  Removed %(source)s %(id)s, a near-duplicate of %(twin)s (similarity %(similarity).2f).", leak)
         if not chosen:
             cause = "its weight is too small" if rows else "all are near-duplicates of held-out puzzles"
             raise InputError(f"data.extra: {entry.path} yields no puzzle: {cause}")
         extra += chosen
-        removed += leaks
+        removed += leaks.values()
     return Splits(**redraw_splits(splits._asdict(), puzzles, data, seed)), extra, removed
 
 
@@ -73,14 +78,13 @@ def _labelled(entry: ExtraSettings, open_ended: bool) -> list[Puzzle]:
     rows = [puzzle for puzzle in _in_splits(entry) if puzzle.answer_text is not None]
     if not rows:
         raise InputError(f"data.extra: {entry.path} yields no puzzle: none in those splits has an answer")
-    if not open_ended and (count := sum(not row.options for row in rows)):
-        if not (rows := [row for row in rows if row.options]):
-            raise InputError(
-                f"data.extra: {entry.path} yields no puzzle: all are open questions, and this needs options"
-            )
+    usable = [row for row in rows if open_ended or row.options]
+    if not usable:
+        raise InputError(f"data.extra: {entry.path} yields no puzzle: all are open questions, and this needs options")
+    if count := len(rows) - len(usable):
         log.info("Extra: %d open questions of %s are left out, as this solver needs options.", count, entry.path)
     entry.path = str(user_path(entry.path).resolve())
-    return rows
+    return usable
 
 
 def _in_splits(entry: ExtraSettings) -> list[Puzzle]:
@@ -100,19 +104,6 @@ def _in_splits(entry: ExtraSettings) -> list[Puzzle]:
         has = ", ".join(known) or "none"
         raise InputError(f"data.extra: {entry.path} has no split called {min(unknown)!r}; it has {has}")
     return [puzzle for puzzle, name in zip(puzzles, names, strict=True) if name in wanted or "all" in wanted]
-
-
-def _without_leaks(rows: Sequence[Puzzle], held_out: Sequence[Puzzle]) -> tuple[list[Puzzle], list[dict[str, Any]]]:
-    from smart_solver.data.leaks import find_leaks
-
-    leaks = {leak.id: asdict(leak) for leak in find_leaks(rows, held_out)}
-    return [row for row in rows if row.id not in leaks], list(leaks.values())
-
-
-def _without_duplicates(rows: Sequence[Puzzle], held_out: Sequence[Puzzle]) -> list[Puzzle]:
-    if dropped := len(rows) - len(kept := without_duplicates_of(rows, held_out)):
-        log.info("%d extra puzzles have a held-out one's picture and question, and are left out.", dropped)
-    return kept
 
 
 def _draw(rows: Sequence[Puzzle], entry: ExtraSettings, seed: int) -> list[Puzzle]:

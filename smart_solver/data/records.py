@@ -1,69 +1,34 @@
-"""Records in SMART-101's columns, from a CSV or the challenge's JSON: their columns, ids and pictures."""
+"""Puzzles from records in SMART-101's columns: a CSV or xlsx file's rows, or the challenge's items."""
 
 import difflib
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
-from itertools import repeat, takewhile
+from itertools import takewhile
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
+from smart_solver.data import columns
 from smart_solver.data.cells import Options
-from smart_solver.data.columns import (
-    GROUP_COLUMNS,
-    GroupNames,
-    choose_picture_column,
-    picture_columns,
-    report_unused,
-    split_tags,
-)
+from smart_solver.data.columns import OPTION_COLUMNS
 from smart_solver.data.converter import convert, is_unicode, parsed
-from smart_solver.data.tables import Record
+from smart_solver.data.tables import Record, is_blank_beyond, sheet_records
 from smart_solver.errors import InputError
-from smart_solver.puzzle import LETTERS, Puzzle, Skill
+from smart_solver.puzzle import Puzzle, Skill, likely_labels
 
 log = logging.getLogger(__name__)
 
-OPTION_COLUMNS = tuple(letter.lower() for letter in LETTERS)
+REQUIRED_COLUMNS = ("id", "question", "a", "b")
 OPTIONAL_COLUMNS = ("image", "answer", "skill", "weight", "modality", "rationale")
 
-Cells = Mapping[str, str]
 
-
-class Reading(NamedTuple):
-    """A puzzle for every record, and a message for each record that had to be repaired."""
-
-    puzzles: list[Puzzle]
-    problems: list[str]
-
-    def strict(self) -> list[Puzzle]:
-        """The puzzles, or an InputError that names every problem."""
-        if self.problems:
-            raise InputError(*self.problems)
-        return self.puzzles
-
-
-@dataclass(frozen=True)
-class Root:
+class Root(NamedTuple):
     """What the instances of a root puzzle have in common."""
 
     name: str
     skill: Skill | None
     text_only: bool
-
-
-@dataclass(frozen=True)
-class Columns:
-    """Those whose names differ from file to file."""
-
-    image: str = "image"
-    group: str | None = None
-    tags: str | None = None
-    options: tuple[tuple[str, ...], bool] | None = None
-    """As `_option_columns` gives them, if every row has the same."""
-    group_name: GroupNames = field(default_factory=GroupNames)
 
 
 class PictureFolder:
@@ -72,22 +37,11 @@ class PictureFolder:
     def __init__(self, folder: Path, subfolder: str) -> None:
         self._folder = folder.resolve()
         self._usual = self._folder / subfolder
-
-    @cached_property
-    def _plain_files(self) -> set[str]:
-        """One listing spares a link check on each of thousands of pictures."""
-        if self._usual.is_symlink() or not self._usual.is_dir():
-            return set()
-        with os.scandir(self._usual) as entries:
-            return {entry.name for entry in entries if entry.is_file(follow_symlinks=False)}
-
-    @cached_property
-    def _beside(self) -> set[str]:
-        return {path.name for path in self._folder.iterdir()}
-
-    @cached_property
-    def _usual_is_absent(self) -> bool:
-        return not os.path.lexists(self._usual)
+        self._beside = {path.name for path in self._folder.iterdir()}
+        self._usual_is_absent = not os.path.lexists(self._usual)
+        self._plain_files = set()  # One listing spares a link check on each of thousands of pictures.
+        if self._usual.is_dir() and not self._usual.is_symlink():
+            self._plain_files = {each.name for each in os.scandir(self._usual) if each.is_file(follow_symlinks=False)}
 
     def locate(self, name: str) -> Path:
         """Where the picture should be. Raises ValueError for a name that no file in the folder can have."""
@@ -106,99 +60,116 @@ class PictureFolder:
         return path
 
 
+def read_puzzle_csv(path: Path, problems: list[str], root: Root | None = None, forgiving: bool = False) -> list[Puzzle]:
+    """With `forgiving`, bytes that are not UTF-8 are their row's problem, and not the file's."""
+    errors = "surrogateescape" if forgiving else "strict"
+    # The release has rows that run past the header, with the named cells in place.
+    may_overflow = (lambda *_: True) if root else _only_the_note_overflows
+    records = list(sheet_records(path, REQUIRED_COLUMNS, may_overflow, check_quotes=not root, errors=errors))
+    if not records:
+        raise InputError(f"{path}: there are no puzzles under the header")
+    return to_puzzles(path, records, "smart101" if root else "csv", problems, root)
+
+
 def to_puzzles(
-    path: Path, records: Sequence[Record], source: str, pictures: PictureFolder, root: Root | None = None
-) -> Reading:
-    """The puzzles of one file, in order."""
-    puzzles, problems = reading = Reading([], [])
+    path: Path, records: Sequence[Record], source: str, problems: list[str], root: Root | None = None
+) -> list[Puzzle]:
+    """A puzzle for every record, in order. Adds to `problems` a message for each that had to be repaired."""
+    pictures = PictureFolder(path.parent, "test-images" if source == "challenge" else "img")
     rows = [record.values for record in records]
-    if root:
-        widest = max(rows, key=len)
-        columns = Columns(options=_option_columns(tuple(widest)))
-    else:
-        columns = _choose_columns(path, rows, source, problems)
+    theirs = {"image": "image"} if root else _choose_columns(path, rows, source, problems)
     wanted = [column for column in ("answer", "weight") if any(row.get(column) for row in rows)]
     places: dict[str, str] = {}
+    spellings: dict[str, str] = {}
+    puzzles = []
     for place, cells, unread in records:
-        faults: list[str] = []
-        puzzle = _to_puzzle(cells, columns, source, pictures, root, faults)
-        if not cells.get("id"):
-            faults.insert(0, "the id is empty")
-            name = place.rpartition(", ")[2]
-            puzzle = replace(puzzle, id=name, group=puzzle.root or name)
-        elif (first := places.setdefault(puzzle.id, place)) != place:
-            faults.append(f"the id {cells['id']!r} is repeated from {first}")
-        for column in wanted:
-            if not cells.get(column):
-                faults.append(f"the {column} is empty, though other puzzles have one")
+        name = cells.get("id")
+        found = {ours: cells.get(column, "") for ours, column in theirs.items()}
+        image = found.get("image")
+        faults = [] if name else ["the id is empty"]
+        content = convert(cells, _options(cells, faults), faults, keeps_last_blank=source != "csv")
+        puzzle_id = name or place.rpartition(", ")[2]
+        group = columns.first_spelling(found.get("group", ""), spellings)
+        if root:
+            content["skill"] = content["skill"] or root.skill
+            puzzle_id = f"{root.name}/{name}" if name else puzzle_id
+            if not image:
+                faults.append("the image cell is empty")
+        puzzles.append(
+            Puzzle(
+                source=source,
+                id=puzzle_id,
+                group=root.name if root else group or puzzle_id,
+                group_is_root=bool(group),
+                picture=parsed(pictures.locate, image, None, faults),
+                text_only=parsed(_is_text_only, cells.get("modality"), root.text_only if root else not image, faults),
+                tags=columns.split_tags(found["tags"]) if "tags" in found else (),
+                **content,
+            )
+        )
+        if name and places.setdefault(name, place) != place:
+            faults.append(f"the id {name!r} is repeated from {places[name]}")
+        faults += [f"the {each} is empty, though other puzzles have one" for each in wanted if not cells.get(each)]
         if unread or faults:  # Where the cells are out of place, their faults only follow from that.
-            named = f" (id {puzzle.id[:80]!r})" if cells.get("id") else ""
+            named = f" (id {puzzle_id[:80]!r})" if name else ""
             problems.append(f"{place}: {unread or '; '.join(faults)}{named}")
-        puzzles.append(puzzle)
-    return reading
+    return puzzles
 
 
-def _choose_columns(path: Path, rows: Sequence[Cells], source: str, problems: list[str]) -> Columns:
+def _choose_columns(path: Path, rows: Sequence[Mapping[str, str]], source: str, problems: list[str]) -> dict[str, str]:
+    """What this file calls the image, group and tags, of those that it has."""
     names = list(dict.fromkeys(name for row in rows for name in row))
     known = {"id", "question", *OPTIONAL_COLUMNS, *takewhile(names.__contains__, OPTION_COLUMNS)}
-    others = [name for name in names if name not in known and any(row.get(name) for row in rows)]
-    with_pictures, image = picture_columns(rows, others), None
-    if not any(row.get("image") for row in rows):
-        try:
-            image = choose_picture_column(with_pictures)
-        except ValueError as error:
-            problems.append(f"{path}: {error}; call it 'image', or remove it")
-    # One value for all, as in a `Type` of "multiple choice", groups nothing.
-    group = next((name for name in GROUP_COLUMNS if len({row.get(name) or "" for row in rows}) > 1), None)
-    tags = next((name for name in ("tags", "tag", "type") if name in others), None)
-    for name in OPTIONAL_COLUMNS if source == "csv" else ():
-        alike = difflib.get_close_matches(name, names, cutoff=0.8) + [other for other in names if name in other]
-        if alike and name not in names and not (name == "image" and with_pictures):
-            problems.append(
-                f"{path}: the column {alike[0]!r} would be ignored; call it {name!r}, or something unlike it"
-            )
-    if "split" in others and source == "csv":
-        log.warning("%s: its `split` column is not read, so its splits are mixed; `import table` keeps them.", path)
-    report_unused(path, [name for name in others if name not in (image, group, tags)], with_pictures)
-    return Columns(image or "image", group, tags)
+    filled = {name: [row[name] for row in rows if row.get(name)] for name in names if name not in known}
+    others = [name for name in filled if filled[name]]
+    with_pictures = [name for name in others if fmean(map(columns.looks_like_a_picture, filled[name])) >= 0.5]
+    theirs = {"image": "image"}
+    if with_pictures and not any(row.get("image") for row in rows):
+        # Only a name such as `picture` is trusted: `solution` would give the answer away.
+        trusted = list(filter(columns.PICTURE_COLUMN.fullmatch, with_pictures))
+        if len(trusted) == 1:
+            theirs["image"] = trusted[0]
+        else:
+            fault = f"the column {with_pictures[0]!r} looks like pictures, and would be ignored"
+            problems.append(f"{path}: {fault}; call it 'image', or remove it")
+    for name in columns.GROUP_COLUMNS:
+        if len({row.get(name, "") for row in rows}) > 1:  # A `Type` that is always "multiple choice" groups nothing.
+            theirs.setdefault("group", name)
+    for name in columns.TAG_COLUMNS:
+        if name in others:
+            theirs.setdefault("tags", name)
+    if source == "csv":
+        for name in OPTIONAL_COLUMNS:
+            alike = difflib.get_close_matches(name, names, cutoff=0.8) + [other for other in names if name in other]
+            if alike and name not in names and not (name == "image" and with_pictures):
+                advice = f"call it {name!r}, or something unlike it"
+                problems.append(f"{path}: the column {alike[0]!r} would be ignored; {advice}")
+        if "split" in others:
+            log.warning("%s: its `split` column is not read, so its splits are mixed; `import table` keeps them.", path)
+    columns.report_unused(path, [name for name in others if name not in theirs.values()], with_pictures)
+    return theirs
 
 
-def _to_puzzle(
-    cells: Cells, columns: Columns, source: str, pictures: PictureFolder, root: Root | None, faults: list[str]
-) -> Puzzle:
-    """Adds to `faults` whatever had to be repaired."""
-    option_columns, has_gap = columns.options or _option_columns(tuple(cells))
-    if has_gap:
+def _options(cells: Mapping[str, str], faults: list[str]) -> Options:
+    """From A to the last. Further on, a column such as N or X is no option."""
+    count = len(list(takewhile(cells.__contains__, OPTION_COLUMNS)))
+    nearby = OPTION_COLUMNS[count : 10 if count < 10 else count + 2]
+    if strays := [name for name in nearby if name in cells]:
         faults.append("the option columns must run from A with no letter left out")
-    options = Options(tuple(map(cells.get, option_columns, repeat(""))))
-    content = convert(cells, options, faults, keeps_last_blank=source != "csv")
-    name, image = cells.get("id", ""), cells.get(columns.image)
-    if root:
-        content["skill"] = content["skill"] or root.skill
-        if not image:
-            faults.append("the image cell is empty")
-    group = columns.group_name(cells.get(columns.group, "")) if columns.group else ""
-    return Puzzle(
-        source=source,
-        id=f"{root.name}/{name}" if root else name,
-        group=root.name if root else group or name,
-        group_is_root=bool(group),
-        picture=parsed(pictures.locate, image, None, faults),
-        text_only=parsed(_is_text_only, cells.get("modality"), root.text_only if root else not image, faults),
-        tags=split_tags(cells.get(columns.tags, "")) if columns.tags else (),
-        **content,
-    )
+        count = OPTION_COLUMNS.index(strays[-1]) + 1
+    return Options([cells.get(name, "") for name in OPTION_COLUMNS[:count]])
 
 
-@lru_cache(maxsize=16)
-def _option_columns(names: tuple[str, ...]) -> tuple[tuple[str, ...], bool]:
-    """From A to the last, and whether one of them is absent. Further on, a column such as N or X is no option."""
-    run = len(list(takewhile(names.__contains__, OPTION_COLUMNS)))
-    strays = [place for place in range(run, 10 if run < 10 else min(run + 2, 26)) if OPTION_COLUMNS[place] in names]
-    return OPTION_COLUMNS[: strays[-1] + 1 if strays else run], bool(strays)
+def _only_the_note_overflows(names: list[str], cells: list[str]) -> bool:
+    if names[-1] != "note":
+        return is_blank_beyond(names, cells)
+    # A lone letter out there is probably the answer, pushed along by an unquoted separator.
+    labels = likely_labels(sum(len(name) == 1 for name in names))
+    return not any(cell.upper() in labels for cell in cells[len(names) - 1 :])
 
 
 def _is_text_only(modality: str) -> bool:
-    if (code := modality.upper().replace(" ", "")) not in ("L", "V+L"):
+    code = modality.upper().replace(" ", "")
+    if code not in ("L", "V+L"):
         raise ValueError(f"the modality {modality!r} is neither L nor V+L")
     return code == "L"

@@ -5,10 +5,9 @@ import datetime
 import logging
 import warnings
 import zipfile
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,10 @@ from smart_solver.runtime.files import NOT_UTF8, text_lines
 
 log = logging.getLogger(__name__)
 
-SHEET_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+TABLE_SUFFIXES = (".csv", ".tsv", *WORKBOOK_SUFFIXES)
+SHEET_SUFFIXES = (*TABLE_SUFFIXES, ".txt")
+"""A text file is read as a table only when it is named."""
 SEPARATORS = ",;\t|"
 HEADER_LINES = 50
 """How far down the header may be."""
@@ -26,15 +28,8 @@ LONGEST_CELL = 2**28
 
 SheetRow = tuple[str, list[str], str]
 """Its place, its stripped cells, and what is wrong with it, if anything."""
-
-
-@dataclass(frozen=True)
-class Sheet:
-    """Lower-case column names, and a stream of the rows that are not empty. A workbook has no `separator`."""
-
-    columns: list[str]
-    rows: Iterator[SheetRow]
-    separator: str = ""
+Sheet = tuple[list[str], Iterator[SheetRow]]
+"""Lower-case column names, and a stream of the rows that are not empty."""
 
 
 def open_sheet(path: Path, required: Sequence[str], check_quotes: bool = False, errors: str = "strict") -> Sheet:
@@ -42,33 +37,34 @@ def open_sheet(path: Path, required: Sequence[str], check_quotes: bool = False, 
 
     `check_quotes` also faults a quoted cell that seems to have swallowed the next row. `errors` is as in `open`.
     """
-    if path.suffix.lower() in (".xlsx", ".xlsm"):
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
         return _open_workbook(path, required)
     lines = text_lines(path, errors)
     head = list(islice(lines, HEADER_LINES))
-    if "\0" in "".join(line[:1000] for line in head[:1]):
+    if head and "\0" in head[0][:1000]:
         raise InputError(f"{path}: {NOT_UTF8}")
     tried = [(number, separator) for number in range(len(head)) for separator in SEPARATORS]
     candidates = (_split_line(head[number][:100_000], separator) for number, separator in tried)
     position, separator = tried[_find_header(path, candidates, required)]
-    top = [(f"{path}, line {n}", _split_line(line, separator), "") for n, line in enumerate(head[: position + 1], 1)]
+    above = [(f"{path}, line {n}", _split_line(line, separator), "") for n, line in enumerate(head[:position], 1)]
     # The header may hold quoted separators and line ends, like any row.
     rows = _csv_rows(path, chain(head[position:], lines), position + 1, separator, check_quotes)
-    return Sheet(_columns(top[:-1], next(rows)), rows, separator)
+    return _columns(above, next(rows)), rows
 
 
 def _find_header(path: Path, candidates: Iterable[list[str]], required: Sequence[str]) -> int:
-    fewest_missing, closest = list(required), list[str]()
+    rejected: list[list[str]] = [[]]
     for position, cells in enumerate(candidates):
         names = [cell.lower() for cell in cells if cell]
-        missing = [name for name in required if name not in names]
-        if not missing and len(names) > 1:
+        if set(required) <= set(names) and len(names) > 1:
             return position
-        if (len(missing), -len(names)) < (len(fewest_missing), -len(closest)) and max(map(len, names), default=0) < 40:
-            fewest_missing, closest = missing, names
-    wanted = f" with the column(s) {', '.join(fewest_missing)}" if fewest_missing else " with two or more columns"
+        if all(len(name) < 40 for name in names):
+            rejected.append(names)
+    closest = max(rejected, key=lambda names: (len(set(required) & set(names)), len(names)))
+    missing = ", ".join(name for name in required if name not in closest)
+    wanted = f"the column(s) {missing}" if missing else "two or more columns"
     likeliest = f"; the likeliest has {', '.join(closest[:40])}" if closest else ""
-    raise InputError(f"{path}: found no header{wanted}{likeliest}")
+    raise InputError(f"{path}: found no header with {wanted}{likeliest}")
 
 
 def _columns(above: Sequence[SheetRow], header: SheetRow) -> list[str]:
@@ -95,39 +91,27 @@ def _split_line(line: str, separator: str) -> list[str]:
 
 def _csv_rows(path: Path, lines: Iterator[str], number: int, separator: str, check_quotes: bool) -> Iterator[SheetRow]:
     """A stray quotation mark costs only its own line: the lines that it swallowed are read again."""
-    taken, again, width, prefix = list[str](), deque[str](), 0, f"{path}, line "
-
-    def next_lines() -> Iterator[str]:
-        for line in chain(_drained(again), lines):
-            taken.append(line)
-            yield line
-
-    def new_reader() -> Iterator[list[str]]:
-        return csv.reader(next_lines(), delimiter=separator, skipinitialspace=True, strict=True)
-
-    reader = new_reader()
+    width = 0
     while True:
+        start, lines = tee(lines)
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+        place = f"{path}, line {number}"
         try:
-            cells, fault = list(map(str.strip, next(reader))), ""
-            if check_quotes and width and len(taken) > 1 and _swallows_a_row(cells, separator, width):
+            cells = list(map(str.strip, next(reader)))
+            if check_quotes and width and reader.line_num > 1 and _swallows_a_row(cells, separator, width):
                 raise csv.Error("a quoted cell runs on into what looks like the next row")
         except StopIteration:
             return
         except csv.Error as error:
-            cells = [cell.strip().strip('"') for cell in taken[0].split(separator)]
-            fault, reader = f"{error}; look for a stray quotation mark", new_reader()
-            again.extendleft(reversed(taken[1:]))
-            del taken[1:]
-        if fault or any(cells):
-            width = width or max((position for position, cell in enumerate(cells, 1) if cell), default=0)
-            yield f"{prefix}{number}", cells, fault
-        number += len(taken)
-        taken.clear()
-
-
-def _drained(lines: deque[str]) -> Iterator[str]:
-    while lines:
-        yield lines.popleft()
+            cells = [cell.strip().strip('"') for cell in next(start).split(separator)]
+            yield place, cells, f"{error}; look for a stray quotation mark"
+            lines = start
+            number += 1
+            continue
+        if any(cells):
+            width = width or max(position for position, cell in enumerate(cells, 1) if cell)
+            yield place, cells, ""
+        number += reader.line_num
 
 
 def _swallows_a_row(cells: list[str], separator: str, width: int) -> bool:
@@ -142,22 +126,22 @@ def _swallows_a_row(cells: list[str], separator: str, width: int) -> bool:
 
 def _open_workbook(path: Path, required: Sequence[str]) -> Sheet:
     """The first worksheet that has the header."""
-    sheets, refusals = {}, list[str]()
-    for title, rows in _worksheets(path).items():
+    sheets = _worksheets(path)
+    headers = {}
+    refusals: list[str] = []
+    for title, rows in sheets.items():
         try:
-            position = _find_header(path, (cells for _, cells, _ in rows[:HEADER_LINES]), required)
+            headers[title] = _find_header(path, (cells for _, cells, _ in rows[:HEADER_LINES]), required)
         except InputError as error:
             refusals += error.problems
-        else:
-            sheets[title] = rows[: position + 1], rows[position + 1 :]
-    if not sheets:
-        raise InputError(*refusals[:1] or [f"{path}: it has no worksheet"])
-    (title, (top, rows)), *others = sheets.items()
+    if not headers:
+        raise InputError(refusals[0] if refusals else f"{path}: it has no worksheet")
+    title, *others = headers
     if others:
-        log.warning("%s: only the worksheet %r is read, and not %s.", path, title, ", ".join(t for t, _ in others))
-    columns = _columns(top[:-1], top[-1])
-    padded = ((place, cells + [""] * (len(columns) - len(cells)), fault) for place, cells, fault in rows)
-    return Sheet(columns, padded)
+        log.warning("%s: only the worksheet %r is read, and not %s.", path, title, ", ".join(others))
+    rows, header = sheets[title], headers[title]
+    columns = _columns(rows[:header], rows[header])
+    return columns, ((place, cells + [""] * (len(columns) - len(cells)), "") for place, cells, _ in rows[header + 1 :])
 
 
 def _worksheets(path: Path) -> dict[str, list[SheetRow]]:
@@ -177,7 +161,8 @@ def _worksheet_rows(path: Path, sheet: Any) -> Iterator[SheetRow]:
     sheet.reset_dimensions()  # Some programs record a wrong size, which would cut rows off.
     dates = []
     for number, row in enumerate(sheet.iter_rows(), 1):
-        if any(cells := list(map(_cell_text, row))):
+        cells = list(map(_cell_text, row))
+        if any(cells):
             dates += [cell.coordinate for cell in row if isinstance(cell.value, datetime.date)]
             yield f"{path}, row {number}", cells, ""
     if dates:

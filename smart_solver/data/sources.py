@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,17 +10,17 @@ from pathlib import Path
 from smart_solver.config import DataSettings
 from smart_solver.data import smart101
 from smart_solver.data.challenge import read_challenge
+from smart_solver.data.converter import is_unicode
 from smart_solver.data.folder import is_puzzle_folder, read_folder
-from smart_solver.data.photos import read_photos
-from smart_solver.data.puzzle_csv import read_puzzle_csv
-from smart_solver.data.records import Reading
-from smart_solver.data.sheets import SHEET_SUFFIXES
+from smart_solver.data.records import read_puzzle_csv
+from smart_solver.data.sheets import SHEET_SUFFIXES, TABLE_SUFFIXES
 from smart_solver.data.splits import Splits, split
 from smart_solver.errors import InputError
-from smart_solver.puzzle import Puzzle
+from smart_solver.puzzle import IN_PICTURE, Puzzle
 from smart_solver.runtime.files import user_path
 
 EXPECTED = "a SMART-101 folder, a challenge JSON file, a CSV or xlsx file, an imported folder, or a folder of photos"
+PHOTO_NAME = re.compile(r".*\.(?:png|jpe?g|jfif|webp|bmp|gif|tiff?|avif|hei[cf])", re.IGNORECASE | re.DOTALL)
 
 
 @contextmanager
@@ -36,12 +37,11 @@ def collector_paused() -> Iterator[None]:
 
 def read_puzzles(path: str | Path) -> list[Puzzle]:
     """Every puzzle under `path`, in file order, or an InputError that names every problem. No picture is opened."""
-    return _read(user_path(path), forgiving=False).strict()
-
-
-def read_split(path: str | Path, name: str | None, data: DataSettings, seed: int = 0) -> list[Puzzle]:
-    """The puzzles of one split, named as for `select_split`."""
-    return select_split(read_puzzles(path), path, name, data, seed)
+    problems: list[str] = []
+    puzzles = _read(user_path(path), problems, forgiving=False)
+    if problems:
+        raise InputError(*problems)
+    return puzzles
 
 
 def read_to_submit(path: str | Path) -> tuple[list[Puzzle], list[str]]:
@@ -49,32 +49,49 @@ def read_to_submit(path: str | Path) -> tuple[list[Puzzle], list[str]]:
 
     Ids may repeat and a question may be empty. Of a folder that has splits, these are the test puzzles.
     """
-    puzzles, problems = _read(user_path(path), forgiving=True)
+    problems: list[str] = []
+    puzzles = _read(user_path(path), problems, forgiving=True)
     return select_split(puzzles, path, None, DataSettings()), problems
 
 
 @collector_paused()
-def _read(path: Path, forgiving: bool) -> Reading:
+def _read(path: Path, problems: list[str], forgiving: bool) -> list[Puzzle]:
     if not os.path.exists(path):  # noqa: PTH110, as Path.exists raises for a name that is too long
         raise InputError(f"{path}: no such file or folder")
     if path.is_dir():
         if is_puzzle_folder(path):
-            return Reading(read_folder(path), [])
+            return read_folder(path)
         roots = smart101.find_roots(path)
-        if any(file for root in roots for file in root.glob("puzzle_*.csv")):
-            return smart101.read_release(roots)
-        if len(files := sorted(path.glob("VLAR-*.json"))) == 1:
-            return read_challenge(files[0], forgiving)
-        if (photos := read_photos(path)).puzzles:
-            return photos
-        if roots:  # Each is named for the file that it lacks.
-            return smart101.read_release(roots)
+        if not any(file for root in roots for file in root.glob("puzzle_*.csv")):
+            files = list(path.glob("VLAR-*.json"))
+            if len(files) == 1:
+                return read_challenge(files[0], problems, forgiving)
+            if photos := _read_photos(path, problems):
+                return photos
+        if roots:
+            return smart101.read_release(roots, problems)
         raise InputError(f"{path}: holds neither SMART-101's numbered folders nor one VLAR-*.json; give {EXPECTED}")
     if path.suffix.lower() == ".json":
-        return read_challenge(path, forgiving)
+        return read_challenge(path, problems, forgiving)
     if path.suffix.lower() not in SHEET_SUFFIXES:
         raise InputError(f"{path}: expected {EXPECTED}; `smart-solver import table` reads JSON lines and Parquet")
-    return smart101.read_root_file(path) if smart101.is_root_file(path) else read_puzzle_csv(path, forgiving=forgiving)
+    if smart101.is_root_file(path):
+        return smart101.read_root_file(path, problems)
+    return read_puzzle_csv(path, problems, forgiving=forgiving)
+
+
+def _read_photos(folder: Path, problems: list[str]) -> list[Puzzle]:
+    """A puzzle for each picture that lies directly in the folder, with its question in the picture and no key."""
+    files = sorted(path for path in folder.resolve().glob("[!.]*") if path.is_file())
+    photos = [path for path in files if PHOTO_NAME.fullmatch(path.name)]
+    tables = [path for path in files if path.suffix.lower() in TABLE_SUFFIXES or path.match("VLAR-*.json")]
+    if photos and tables:  # Its questions would be passed over, and the model asked without them.
+        raise InputError(f"{folder}: holds both pictures and {tables[0].name}; name that file, or move it away")
+    problems += [f"{str(path)!a}: rename it in UTF-8" for path in photos if not is_unicode(path.name)]
+    return [
+        Puzzle(source="photos", id=path.name, group=path.name, question=IN_PICTURE, options=(), picture=path)
+        for path in photos
+    ]
 
 
 def select_split(
@@ -88,12 +105,12 @@ def select_split(
     if name == "all" or (name is None and data.scheme in ("puzzle", "all") and user_path(path).is_file()):
         return puzzles
     if name and name not in Splits._fields:
-        if not (chosen := [puzzle for puzzle in puzzles if puzzle.split.lower() == name]):
-            names = dict.fromkeys([*Splits._fields, "all", *(puzzle.split for puzzle in puzzles if puzzle.split)])
-            raise InputError(f"{path}: no split is called {name!r}; choose from {', '.join(names)}")
-        return chosen
-    chosen = getattr(split(puzzles, data, seed), name or "test") or (puzzles if puzzles[0].split and not name else [])
-    if not chosen:
-        name = name or "test"
-        raise InputError(f"{path}: the {data.scheme} scheme leaves no {name} puzzles; see --scheme and --split")
-    return chosen
+        if chosen := [puzzle for puzzle in puzzles if puzzle.split.lower() == name]:
+            return chosen
+        names = dict.fromkeys([*Splits._fields, "all", *(puzzle.split for puzzle in puzzles if puzzle.split)])
+        raise InputError(f"{path}: no split is called {name!r}; choose from {', '.join(names)}")
+    if chosen := getattr(split(puzzles, data, seed), name or "test"):
+        return list(chosen)
+    if puzzles[0].split and not name:
+        return puzzles
+    raise InputError(f"{path}: the {data.scheme} scheme leaves no {name or 'test'} puzzles; see --scheme and --split")

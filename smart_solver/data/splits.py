@@ -1,21 +1,18 @@
 """The split schemes: SMART-101's own, and those for any other puzzles. Cuts are by row position, never by id."""
 
 import hashlib
-import logging
 import random
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from smart_solver import migrations
 from smart_solver.config import DataSettings
-from smart_solver.data.duplicates import duplicate_sets, without_duplicates_of, without_pictures_of
+from smart_solver.data.duplicates import duplicate_sets, without_repeats
 from smart_solver.errors import InputError
 from smart_solver.puzzle import Puzzle
-
-log = logging.getLogger(__name__)
 
 SMART_ROOTS = frozenset(map(str, range(1, 102)))
 TEST_ROOTS = frozenset(map(str, (61, 62, 65, 66, 67, *range(69, 78), *range(94, 100), 101)))
@@ -38,11 +35,12 @@ class Splits(NamedTuple):
 def split(puzzles: Iterable[Puzzle], data: DataSettings, seed: int = 0) -> Splits:
     """The puzzles of each split under `data.scheme`. Only `few-shot` depends on the seed."""
     roots = _chosen_roots(list(puzzles), data)
-    parts = _split_roots(roots, data, seed)
-    if data.group_duplicates and not _is_official(roots, data):
-        parts = _without_leaks(parts, without_duplicates_of, "picture and question")
+    gather = data.group_duplicates and not _is_official(roots, data)
+    parts = _split_roots(roots, data, seed, gather)
+    if gather:
+        parts = _without_leaks(parts, any_question=False)
     if data.unseen_pictures:
-        parts = _without_leaks(parts, without_pictures_of, "picture")
+        parts = _without_leaks(parts, any_question=True)
     return Splits(*([row for part in parts for row in part[side][: data.per_root]] for side in (TRAIN, VAL, TEST)))
 
 
@@ -77,15 +75,14 @@ def _is_official(roots: Roots, data: DataSettings) -> bool:
     return is_smart and data.scheme != "group" and not data.folds
 
 
-def _split_roots(roots: Roots, data: DataSettings, seed: int) -> list[Splits]:
-    """Each root's part of the splits."""
+def _split_roots(roots: Roots, data: DataSettings, seed: int, gather: bool) -> list[Splits]:
+    """Each root's part of the splits. `gather` keeps duplicates together."""
     if data.scheme == "all":
         return [Splits(rows, [], []) for rows in roots.values()]
     if data.scheme == "group":
         sides = _group_sides([row for rows in roots.values() for row in rows], data)
         return [_dealt(rows, [sides[row.group] for row in rows]) for rows in roots.values()]
     if data.scheme == "instance":
-        gather = data.group_duplicates and not _is_official(roots, data)
         sets = [duplicate_sets(rows) if gather else _versions(rows) for rows in _pooled(roots)]
         return _instance_folds(sets, data.folds, data.fold) if data.folds else [_cut(each, gather) for each in sets]
     if data.scheme == "answer":
@@ -95,14 +92,11 @@ def _split_roots(roots: Roots, data: DataSettings, seed: int) -> list[Splits]:
     return [_by_root_number(root, rows, data, seed) for root, rows in roots.items()]
 
 
-def _without_leaks(
-    parts: list[Splits], without: Callable[[list[Puzzle], list[Puzzle]], list[Puzzle]], what: str
-) -> list[Splits]:
+def _without_leaks(parts: list[Splits], any_question: bool) -> list[Splits]:
     """Drops the training puzzles that repeat a held-out one, as across groups or across a source's own splits."""
     train = [row for part in parts for row in part.train]
-    kept = {row.id for row in without(train, [row for part in parts for row in part.val + part.test])}
-    if dropped := sum(row.id not in kept for row in train):
-        log.info("%d training puzzles have a held-out one's %s, and are left out.", dropped, what)
+    held_out = [row for part in parts for row in part.val + part.test]
+    kept = {row.id for row in without_repeats(train, held_out, "training", any_question)}
     return [part._replace(train=[row for row in part.train if row.id in kept]) for part in parts]
 
 
@@ -164,28 +158,26 @@ def _group_sides(rows: Sequence[Puzzle], data: DataSettings) -> dict[str, int]:
     groups = sorted({row.group for row in rows}, key=lambda name: hashlib.sha256(ascii(name).encode()).digest())
     if not any(row.root or row.group != row.id for row in rows):
         raise InputError("the `group` scheme needs groups: add a Group column, or import with --field group=COLUMN")
-    if len(groups) < (needed := data.folds or 2):
+    needed = data.folds or 2
+    if len(groups) < needed:
         raise InputError(f"the `group` scheme needs {needed} groups here, and the puzzles have {len(groups)}")
     if data.folds:
         return {group: TEST if place % data.folds == data.fold else TRAIN for place, group in enumerate(groups)}
-    test, val = max(1, round(0.15 * len(groups))), max(int(len(groups) > 2), round(0.05 * len(groups)))
-    return {group: TEST if place < test else VAL if place < test + val else TRAIN for place, group in enumerate(groups)}
+    test = max(1, round(0.15 * len(groups)))
+    val = max(1, round(0.05 * len(groups))) if len(groups) > 2 else 0
+    return dict(zip(groups, [TEST] * test + [VAL] * val + [TRAIN] * len(groups), strict=False))
 
 
 def _versions(rows: list[Puzzle]) -> list[list[Puzzle]]:
     """Each row by itself, but that neighbouring versions of one imported problem are together."""
-    sets: list[list[Puzzle]] = []
-    for row in rows:
-        if sets and row.split and not row.root and row.group == sets[-1][-1].group:
-            sets[-1].append(row)
-        else:
-            sets.append([row])
-    return sets
+    runs = groupby(rows, lambda row: row.group if row.split and not row.root else object())
+    return [list(versions) for _, versions in runs]
 
 
 def _cut(sets: list[list[Puzzle]], keep_a_test: bool) -> Splits:
     """80%, 5% and 15% of the rows, with each cut moved on to the end of its set."""
-    rows, ends = [row for each in sets for row in each], [0, *accumulate(map(len, sets))]
+    rows = [row for each in sets for row in each]
+    ends = [0, *accumulate(map(len, sets))]
     last = ends[-2] if keep_a_test and len(sets) > 1 else len(rows)
     train_end, val_end = (min(last, next(end for end in ends if end >= len(rows) * cut // 100)) for cut in (80, 85))
     return Splits(rows[:train_end], rows[train_end:val_end], rows[val_end:])
@@ -193,11 +185,14 @@ def _cut(sets: list[list[Puzzle]], keep_a_test: bool) -> Splits:
 
 def _instance_folds(sets_by_root: list[list[list[Puzzle]]], folds: int, fold: int) -> list[Splits]:
     """Each set goes to the fold with the fewest rows of its root, and among those with the fewest in all."""
-    if (count := sum(map(len, sets_by_root))) < folds:
+    count = sum(map(len, sets_by_root))
+    if count < folds:
         raise InputError(f"data.folds={folds}: there are only {count} different puzzles")
-    parts, in_all = [], Counter[int]()
+    parts = []
+    in_all = Counter[int]()
     for sets in sets_by_root:
-        part, in_root = Splits([], [], []), Counter[int]()
+        part = Splits([], [], [])
+        in_root = Counter[int]()
         for rows in sets:
             _, _, chosen = min((in_root[each], in_all[each], each) for each in range(folds))
             in_root[chosen] += len(rows)
@@ -214,7 +209,6 @@ def _hold_out_median_answer(rows: list[Puzzle]) -> Splits:
     # Whole numbers sort by value; anything else sorts after them, as text.
     values = [(0, int(text), "") if text.isdecimal() and len(text) <= 4000 else (1, 0, text) for text in texts]
     median = statistics.median_low(values)
-    rest = [row for row, value in zip(rows, values, strict=True) if value != median]
+    rest, _, test = _dealt(rows, [TEST if value == median else TRAIN for value in values])
     train_end = len(rest) - len(rest) * 5 // 100
-    test = [row for row, value in zip(rows, values, strict=True) if value == median]
     return Splits(rest[:train_end], rest[train_end:], test)

@@ -4,16 +4,15 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from importlib import import_module
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from smart_solver.data.sheets import SHEET_SUFFIXES, Sheet, SheetRow, open_sheet
+from smart_solver.data.sheets import SHEET_SUFFIXES, WORKBOOK_SUFFIXES, open_sheet
 from smart_solver.errors import InputError
 from smart_solver.runtime.files import UNPACKERS, read_text, text_lines
 
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-SUFFIXES = (*SHEET_SUFFIXES, *JSON_SUFFIXES, ".parquet")
+WHOLE_NUMBER = re.compile(r"^(\d+)(?:\.0+|,00?)$")
 
 
 class MissingColumnError(InputError):
@@ -41,8 +40,7 @@ def read_records(path: Path, required: Sequence[str] = (), key: str = "id", with
     if within:
         return _document_records(path, _inner_records(path, within), key)
     if suffix in SHEET_SUFFIXES and not _starts_like_json(path):
-        sheet = open_sheet(path, required)
-        return (row_record(sheet, row) for row in sheet.rows)
+        return sheet_records(path, required)
     return _parquet_records(path) if suffix == ".parquet" else _json_records(path, key)
 
 
@@ -73,8 +71,7 @@ def cell(values: Mapping[str, Any], column: str) -> Any:
 
 def plain_id(value: object) -> str:
     """An id as text, without the `.0` that pandas and spreadsheets put after a whole number."""
-    text = str(value).strip()
-    return whole[1] if (whole := re.fullmatch(r"(\d+)(?:\.0+|,00?)", text)) else text
+    return WHOLE_NUMBER.sub(r"\1", str(value).strip())
 
 
 def parse_json(text: str, **options: Any) -> Any:
@@ -98,18 +95,32 @@ def object_record(place: str, item: Any) -> Record:
     return Record(place, values, "" if len(values) == len(item) else "two keys differ only in case")
 
 
-def row_record(sheet: Sheet, row: SheetRow, may_overflow: Callable[[list[str]], bool] | None = None) -> Record:
-    """From a spreadsheet's row. `may_overflow` can allow one that has more cells than there are columns."""
-    (place, cells, fault), columns = row, sheet.columns
-    if not fault and len(cells) != len(columns):
+def is_blank_beyond(columns: list[str], cells: list[str]) -> bool:
+    return not any(cells[len(columns) :])
+
+
+def sheet_records(
+    path: Path,
+    required: Sequence[str],
+    may_overflow: Callable[[list[str], list[str]], bool] = is_blank_beyond,
+    **options: Any,
+) -> Iterator[Record]:
+    """`may_overflow` can allow a row that has more cells than there are columns. `options` are for `open_sheet`."""
+    columns, rows = open_sheet(path, required, **options)
+    for place, cells, fault in rows:
         if missing := [name for name in columns[len(cells) :] if name not in ("", "note")]:
-            fault = f"the row ends before the column {missing[0]!r}"
-        elif len(cells) > len(columns) and not (
-            may_overflow(cells) if may_overflow else not any(cells[len(columns) :])
-        ):
-            advice = "; put quotation marks around text that holds a separator" if sheet.separator else ""
-            fault = f"{len(cells)} cells under {len(columns)} columns{advice}"
-    return Record(place, dict(zip(columns, cells, strict=False)), fault)
+            fault = fault or f"the row ends before the column {missing[0]!r}"
+        elif not fault and len(cells) > len(columns) and not may_overflow(columns, cells):
+            fault = f"{len(cells)} cells under {len(columns)} columns"
+            if path.suffix.lower() not in WORKBOOK_SUFFIXES:
+                fault += "; put quotation marks around text that holds a separator"
+        yield Record(place, dict(zip(columns, cells, strict=False)), fault)
+
+
+def numbered_lines(path: Path, whole: bool = False) -> Iterator[tuple[str, str]]:
+    """The lines that are not blank, each with its place. A file that is read `whole` has a limit on its size."""
+    lines = read_text(path).split("\n") if whole else text_lines(path)
+    return ((f"{path}, line {number}", line) for number, line in enumerate(lines, 1) if line.strip())
 
 
 def hub_library(name: str) -> Any:
@@ -127,24 +138,24 @@ def _starts_like_json(path: Path) -> bool:
 
 def _json_records(path: Path, key: str) -> Iterator[Record]:
     """The content tells JSON lines from one document, since either is found under either suffix."""
-    lines = ((number, line) for number, line in enumerate(text_lines(path), 1) if line.strip())
-    head = [line for line in (next(lines, None), next(lines, None)) if line]
+    lines = numbered_lines(path)
+    head = list(islice(lines, 2))
     if not head:
         return
-    is_lines = len(head) == 2 and re.fullmatch(r"\{.*\}", head[0][1].strip())
-    if not is_lines:
+    first, *second = (line for _, line in head)
+    if not (second and re.fullmatch(r"\{.*\}", first.strip())):
         try:
             yield from _document_records(path, parse_json(read_text(path)), key)
             return
         except ValueError as error:
             # JSON lines whose first line is broken. In a document, no later line is an object at the margin.
-            if len(head) == 1 or head[0][1].lstrip().startswith("[") or not head[1][1].startswith("{"):
+            if not second or first.lstrip().startswith("[") or not second[0].startswith("{"):
                 raise InputError(f"{path}: {error}") from error
-    for number, line in chain(head, lines):
+    for place, line in chain(head, lines):
         try:
-            yield object_record(f"{path}, line {number}", parse_json(line))
+            yield object_record(place, parse_json(line))
         except ValueError as error:
-            yield Record(f"{path}, line {number}", {}, str(error))
+            yield Record(place, {}, str(error))
 
 
 def _inner_records(path: Path, within: str) -> Any:

@@ -24,7 +24,8 @@ def compose(pictures: Mapping[str, Image.Image], options: Mapping[str, Image.Ima
     else:
         bands = _grid(tiles, tallest=480, framed=len(tiles) > 1)
     bands += _grid(list(options.items()), tallest=160 if matrix else 260, framed=True, most=4 if matrix else 3)
-    canvas, top = Image.new("RGB", (WIDTH, sum(band.height for band in bands) + GAP), "white"), GAP
+    canvas = Image.new("RGB", (WIDTH, sum(band.height for band in bands) + GAP), "white")
+    top = GAP
     for band in bands:
         canvas.paste(band, ((WIDTH - band.width) // 2, top))
         top += band.height
@@ -37,7 +38,8 @@ def _grid(tiles: Sequence[Tile], tallest: int, framed: bool, most: int = 3) -> l
         return []
 
     def worth(columns: int) -> float:
-        scale, rows = _scale(tiles, columns, tallest), math.ceil(len(tiles) / columns)
+        scale = _scale(tiles, columns, tallest)
+        rows = math.ceil(len(tiles) / columns)
         return scale / max(WIDTH, 480 + rows * (LABEL + scale * max(picture.height for _, picture in tiles)))
 
     columns = most if most > 3 else max(range(1, min(most, len(tiles)) + 1), key=worth)

@@ -1,19 +1,19 @@
-"""What a data set's module is given, and what it gives back."""
+"""What a data set's converter is given, and what it gives back."""
 
 import base64
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import count
+from dataclasses import dataclass, replace
+from itertools import count, product
 from pathlib import Path
 from typing import Any, Literal
 
 from PIL import Image
 
 from smart_solver.data.cells import as_text
+from smart_solver.data.folder import Line
 from smart_solver.data.tables import plain_id
-from smart_solver.puzzle import LETTERS, Skill, letter_index
+from smart_solver.puzzle import LETTERS
 from smart_solver.runtime.files import is_file
 
 Picture = Path | bytes | Image.Image | None
@@ -38,7 +38,8 @@ class LeftOutError(Exception):
 class Row:
     """One record, by lower-case column name. Its pictures' paths start from `folder`, and never leave it.
 
-    `part` names its file, or the hub's configuration. `name` is its id, where that is not simply one of ID_COLUMNS.
+    `part` names its file, or the hub's configuration. `name` is its id, where that is not simply one of ID_COLUMNS,
+    and `group` its kind of puzzle.
     """
 
     place: str
@@ -49,124 +50,92 @@ class Row:
     number: int = 0
     part: str = ""
     name: str = ""
+    group: str = ""
 
     @property
     def id(self) -> str:
         """The source's own. Empty if it has none."""
-        return self.name or next((plain_id(as_text(self.fields[key])) for key in ID_COLUMNS if key in self.fields), "")
+        return self.name or next((plain_id(self.text(key)) for key in ID_COLUMNS if key in self.fields), "")
 
     def text(self, name: str) -> str:
         """Empty for a field that is absent."""
-        return "" if (value := self.fields.get(name)) is None else str(value).strip()
+        return as_text(self.fields.get(name))
+
+    def with_field(self, name: str, value: Any) -> "Row":
+        return replace(self, fields={**self.fields, name: value})
 
     def picture(self, cell: Any) -> Picture:
-        """From a path, or from a hub's `{bytes, path}`."""
+        """From bytes, base64, the hub's `{bytes, path}`, or a path, which may leave out `images/` or `.png`."""
+        if isinstance(cell, bytes):
+            return cell
         if isinstance(cell, Mapping):
-            return cell.get("bytes") or self.picture(cell.get("path"))
-        if not cell or self.folder is None:
+            return self.picture(cell.get("bytes") or cell.get("path"))
+        name = as_text(cell).replace("\\", "/")
+        if is_inline_picture(name):
+            return base64.b64decode(name.rpartition(",")[2])
+        if "://" in name:
+            raise ValueError(f"its picture {name!r} is an address, and none is fetched; download it, and give its path")
+        if not name or self.folder is None:
             return None
-        path = (self.folder / str(cell)).resolve()
-        if not path.is_relative_to(self.folder.resolve()):
-            raise ValueError(f"the picture {cell!r} is outside the data folder {self.folder}; see --picture-folder")
-        return path
+        for suffix, subfolder in product(PICTURE_SUFFIXES, PICTURE_FOLDERS):
+            path = (self.folder / subfolder / f"{name}{suffix}").resolve()
+            if not path.is_relative_to(self.folder.resolve()):
+                raise ValueError(f"the picture {name!r} is outside the data folder {self.folder}; see --picture-folder")
+            if is_file(path):
+                return path
+        return self.folder.resolve() / name
 
 
-@dataclass(frozen=True, kw_only=True)
-class Item:
-    """`pictures` and `option_pictures` are by the label to draw beside each. A `matrix` is a 3 × 3 with a gap.
+class Item(Line, kw_only=True):
+    """A line whose picture is yet to be made, of `pictures` and `option_pictures` by the label to draw beside each.
 
-    `group` names the problem that this is one version of, and `root` the kind of puzzle that it is an instance of.
+    A `matrix` is a 3 × 3 with a gap.
     """
 
-    id: str
-    question: str
+    split: str = ""
     options: Sequence[str] = ()
-    answer: int | None = None
-    answer_text: str | None = None
-    pictures: Mapping[str, Picture] = field(default_factory=dict)
-    option_pictures: Mapping[str, Picture] = field(default_factory=dict)
+    pictures: dict[str, Picture] = {}  # noqa: RUF012, as a Struct copies it
+    option_pictures: dict[str, Picture] = {}  # noqa: RUF012
     matrix: bool = False
-    context: str = ""
-    rationale: str = ""
-    group: str = ""
-    root: str = ""
-    tags: Sequence[str] = ()
-    skill: Skill | None = None
-    weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not self.id:
+            raise ValueError("its id is empty")
+        self.question = self.question.strip()
+        self.rationale = self.rationale.strip()
+        self.options = [str(option).strip() for option in self.options]
+        self.tags = list(dict.fromkeys(filter(None, self.tags)))
+        self.text_only = not (self.pictures or self.option_pictures)
+        first, *others = list(self.pictures.values()) or [None]
+        if isinstance(first, Path) and not others:
+            self.picture_name = first.name
+        super().__post_init__()
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class DataSet:
-    licence: str
-    hub: str | None
+    convert: Callable[[Row], Item]
+    """Raises LeftOutError, or ValueError if the row is faulty."""
     read: Callable[[Path], Iterator[Row]]
     """The authors' own form, from a file or a folder."""
-    convert: Callable[[Iterator[Row]], Iterator[tuple[Row, Callable[[], Item]]]]
-    """Pairs each row with its conversion, which raises LeftOutError, or ValueError if the row is faulty."""
+    licence: str
+    hub: str | None = None
     passed_over: Sequence[str] = ()
     """The hub's configurations and splits that only repeat others."""
-
-
-def each(convert: Callable[[Row], Item]) -> Callable[[Iterator[Row]], Iterator[tuple[Row, Callable[[], Item]]]]:
-    """For a set whose rows do not depend on each other."""
-    return lambda rows: ((row, partial(convert, row)) for row in rows)
-
-
-def by_letter(answer: str, options: Sequence[str]) -> int:
-    """The index of an answer that is an option's letter."""
-    if answer in ("", "?", "nan"):
-        raise LeftOutError("no answer")
-    if (index := letter_index(answer)) is None or index >= len(options):
-        raise ValueError(f"the answer {answer!r} is not the letter of one of its {len(options)} options")
-    return index
-
-
-def by_text(answer: str, options: Sequence[str]) -> int:
-    """The index of an answer that is an option's text."""
-    if not answer:
-        raise LeftOutError("no answer")
-    if answer not in (stripped := [option.strip() for option in options]):
-        raise ValueError(f"the answer {answer!r} is not among the options")
-    return stripped.index(answer)
-
-
-def by_index(answer: Any) -> int:
-    """An answer that is an index from 0 already."""
-    if answer is None or answer == "":
-        raise LeftOutError("no answer")
-    return int(answer)
-
-
-def parse_picture(row: Row, value: Any) -> Picture:
-    """From bytes, base64, the hub's `{bytes, path}`, or a path, which may leave out `images/` or `.png`."""
-    if isinstance(value, bytes):
-        return value
-    if not isinstance(value, str):
-        return row.picture(value)
-    if is_inline_picture(value):
-        return base64.b64decode(value.rpartition(",")[2])
-    if "://" in value:
-        raise ValueError(f"its picture {value!r} is an address, and none is fetched; download it, and give its path")
-    name = value.strip().replace("\\", "/")
-    places = (row.picture(Path(folder, name + suffix)) for suffix in PICTURE_SUFFIXES for folder in PICTURE_FOLDERS)
-    return next((place for place in places if isinstance(place, Path) and is_file(place)), row.picture(name))
+    prepare: Callable[[Iterator[Row]], Iterator[Row]] = iter
+    """What must see the rows in order, before threads convert them."""
 
 
 def is_inline_picture(text: str) -> bool:
     """Whether it is a picture in base64, and no path."""
-    return text.startswith(("data:", "iVBORw0KGgo", "/9j/")) or len(text) > LONGEST_PATH
-
-
-def without_placeholders(text: str) -> str:
-    """For an item with one picture. A mark that stands in a sentence becomes words; one that stands alone goes."""
-    text = re.sub(rf"(?:^|(?<=[.?!:)\n]))\s*(?:{PLACEHOLDER.pattern}\s*)+(?=[A-Z\n]|$)", "\n", text)
-    return PLACEHOLDER.sub("the picture", text).strip()
+    return text.startswith(("data:", "iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")) or len(text) > LONGEST_PATH
 
 
 def worded(text: str, pictures: int) -> str:
     """With words in place of its `<image N>` marks. Those without a number count in order."""
-    if pictures <= 1:
-        return without_placeholders(text)
+    if pictures <= 1:  # A mark that stands in a sentence becomes words; one that stands alone goes.
+        text = re.sub(rf"(?:^|(?<=[.?!:)\n]))\s*(?:{PLACEHOLDER.pattern}\s*)+(?=[A-Z\n]|$)", "\n", text)
+        return PLACEHOLDER.sub("the picture", text).strip()
     numbers = count(1)
     return PLACEHOLDER.sub(lambda mark: f" picture {mark[1] or next(numbers)} ", text).replace("  ", " ")
 
@@ -182,9 +151,12 @@ def split_marked(text: str, mark: str) -> tuple[str, list[str]] | None:
     starts = list(re.finditer(mark.format("A"), text))
     if not starts:
         return None
-    stem, rest, options = text[: starts[-1].start()], text[starts[-1].end() :], []
+    stem = text[: starts[-1].start()]
+    rest = text[starts[-1].end() :]
+    options = []
     for letter in LETTERS[1:]:
-        if not (found := re.search(mark.format(letter), rest)):
+        found = re.search(mark.format(letter), rest)
+        if not found:
             break
         options.append(rest[: found.start()])
         rest = rest[found.end() :]

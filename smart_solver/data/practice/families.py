@@ -38,7 +38,8 @@ def matching_shape(draw: ImageDraw, rng: Random) -> Drawn:
     for option, name in enumerate(names):
         _shape(draw, name, 24 + 44 * option, 180, 16, "white")
         _label(draw, 24 + 44 * option, 210, FIVE[option])
-    large = names[answer := rng.randrange(5)]
+    answer = rng.randrange(5)
+    large = names[answer]
     _shape(draw, large, rng.randint(85, 139), rng.randint(72, 84), rng.randint(50, 68), _colour(rng))
     return Drawn(
         rng.choice(("Which small shape is like the large one?", "Which small shape matches the large shape?")),
@@ -51,13 +52,16 @@ def matching_shape(draw: ImageDraw, rng: Random) -> Drawn:
 
 
 def ribbon_on_a_ruler(draw: ImageDraw, rng: Random) -> Drawn:
-    left, unit, ruler_top = 16, 32, rng.randint(124, 140)
+    left = 16
+    unit = 32
+    ruler_top = rng.randint(124, 140)
     draw.rectangle((4, ruler_top, 220, ruler_top + 44), outline="black", width=2)
     for mark in range(7):
         draw.line((left + mark * unit, ruler_top, left + mark * unit, ruler_top + 14), fill="black", width=2)
         _label(draw, left + mark * unit, ruler_top + 28, str(mark))
     lengths = rng.sample(range(1, 7), 5)
-    length = lengths[answer := rng.randrange(5)]
+    answer = rng.randrange(5)
+    length = lengths[answer]
     ribbon = (left, ruler_top - rng.randint(44, 60), left + length * unit, ruler_top - 6)
     draw.rectangle(ribbon, fill=_colour(rng), outline="black")
     return Drawn(
@@ -71,7 +75,8 @@ def ribbon_on_a_ruler(draw: ImageDraw, rng: Random) -> Drawn:
 
 
 def balls(draw: ImageDraw, rng: Random) -> Drawn:
-    cells, colour = rng.sample(list(product((42, 112, 182), repeat=2)), rng.randint(1, 5)), _colour(rng)
+    cells = rng.sample(list(product((42, 112, 182), repeat=2)), rng.randint(1, 5))
+    colour = _colour(rng)
     centres = [(x + rng.randint(-5, 5), y + rng.randint(-5, 5)) for x, y in cells]
     for x, y in centres:
         _shape(draw, "circle", x, y, 27, colour)
@@ -117,13 +122,16 @@ def two_dice(draw: ImageDraw, rng: Random) -> Drawn:
 
 
 def balance(draw: ImageDraw, rng: Random) -> Drawn:
-    boxes, each, colour = rng.randint(2, 3), rng.randint(1, 5), _colour(rng)
+    boxes = rng.randint(2, 3)
+    each = rng.randint(1, 5)
+    colour = _colour(rng)
+    total = boxes * each
     draw.line((8, 140, 216, 140), fill="black", width=4)
     draw.polygon(((112, 140), (92, 190), (132, 190)), fill="grey")
     for box in range(boxes):
         draw.rectangle((10 + 34 * box, 104, 40 + 34 * box, 137), fill=colour, outline="black", width=2)
     draw.rectangle((146, 78, 210, 137), outline="black", width=2)
-    draw.text((178, 108), str(total := boxes * each), fill="black", font=LARGE_FONT, anchor="mm")
+    draw.text((178, 108), str(total), fill="black", font=LARGE_FONT, anchor="mm")
     return Drawn(
         "The boxes are alike, and the scales balance. What does one box weigh?",
         *_options(each, range(1, 6), rng),
@@ -153,11 +161,11 @@ def taller_than(draw: ImageDraw, rng: Random) -> Drawn:
 
 
 def tangled_strings(draw: ImageDraw, rng: Random) -> Drawn:
-    columns, held = [24 + 44 * column for column in range(5)], rng.randrange(5)
+    columns = [24 + 44 * column for column in range(5)]
+    held = rng.randrange(5)
     strings = list(zip(columns, rng.sample(columns, 5), rng.sample(columns, 5), strict=True))
-    for (top, middle, bottom), colour in zip(
-        strings, rng.sample(("red", "blue", "green", "orange", "purple"), 5), strict=True
-    ):
+    colours = rng.sample(("red", "blue", "green", "orange", "purple"), 5)
+    for (top, middle, bottom), colour in zip(strings, colours, strict=True):
         draw.line((top, 36, middle, 112, bottom, 190), fill=colour, width=4, joint="curve")
         _label(draw, bottom, 206, FIVE[columns.index(bottom)])
     _shape(draw, "star", columns[held], 22, 18, "yellow")

@@ -1,7 +1,6 @@
 """Practice puzzles, written in the release's layout."""
 
 import csv
-import io
 import json
 import random
 from collections.abc import Sequence
@@ -10,14 +9,14 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 from smart_solver.data.practice.families import FAMILIES, SIZE, Drawn
-from smart_solver.data.smart101 import DATA_FOLDER, SKILLS_FILE
+from smart_solver.data.smart101 import DATA_FOLDER, HEADER, SKILLS_FILE
 from smart_solver.errors import InputError
 from smart_solver.puzzle import LETTERS
-from smart_solver.runtime.files import atomic_folder, write_atomically
+from smart_solver.runtime.files import atomic_folder
 
 VERSION = 1
 """Part of the folder's name: raise it when the puzzles change."""
-COLUMNS = ["id", "Question", "image", *LETTERS[:5], "Answer", "Rationale", "Description", "Scene"]
+COLUMNS = [*HEADER, "Rationale", "Description", "Scene"]
 
 
 def practice_folder(cache_dir: Path, instances: int, seed: int, wanted: Sequence[int | str] | None = None) -> Path:
@@ -46,10 +45,12 @@ def write_practice(folder: Path, instances: int, seed: int, roots: Sequence[int]
     """Draws `instances` puzzles of each root into a new folder."""
     with atomic_folder(folder) as temporary:
         for root in roots:
-            (pictures := temporary / DATA_FOLDER / str(root) / "img").mkdir(parents=True)
+            pictures = temporary / DATA_FOLDER / str(root) / "img"
+            pictures.mkdir(parents=True)
             rows = [COLUMNS]
             for number in range(1, instances + 1):
-                (drawn, picture), name = draw_puzzle(root, number, seed), f"puzzle_{root}_{number}.png"
+                drawn, picture = draw_puzzle(root, number, seed)
+                name = f"puzzle_{root}_{number}.png"
                 picture.save(pictures / name)
                 worked = [drawn.solution, drawn.description, json.dumps(drawn.scene)]
                 rows.append([str(number), drawn.question, name, *drawn.options, LETTERS[drawn.answer], *worked])
@@ -60,6 +61,5 @@ def write_practice(folder: Path, instances: int, seed: int, roots: Sequence[int]
 
 
 def _write_csv(path: Path, rows: list[list[str]]) -> None:
-    text = io.StringIO()
-    csv.writer(text).writerows(rows)
-    write_atomically(path, text.getvalue())
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
