@@ -319,6 +319,18 @@ def test_files_that_number_their_rows_alike_lose_none(tmp_path, rows):
     assert [puzzle.id for puzzle in pipeline.read_puzzles(tmp_path / "out")][::3] == ["clocks/0", "mazes/0", "sums/0"]
 
 
+def test_an_id_gets_one_prefix_where_both_splits_and_files_share_it(tmp_path, rows):
+    for name in ("a_test", "a_train", "b_train"):
+        write(tmp_path / f"{name}.csv", rows[:1])
+    pipeline.import_set("table", tmp_path, tmp_path / "out")
+    assert [puzzle.id for puzzle in pipeline.read_puzzles(tmp_path / "out")] == ["a_test/0", "a_train/0", "b_train/0"]
+
+
+def test_the_later_of_two_splits_gives_its_name_to_a_shared_id(convert, rows):
+    found = convert([rows[0] | {"split": "train"}, rows[0] | {"split": "test"}, rows[1] | {"split": "test"}])
+    assert [puzzle.id for puzzle in found] == ["0", "test/0", "1"]
+
+
 def test_a_file_that_would_lose_most_of_its_rows_is_refused(convert, rows):
     with pytest.raises(InputError, match=r"(?s)6 of the 9 rows of set are faulty.*--field id="):
         convert(rows * 3)

@@ -90,9 +90,7 @@ def _read_as_shipped(path: Path, root: Root) -> list[Puzzle] | None:
                 answer_text=options[answer],
                 skill=root.skill,
             )
-            for name, question, options, picture, answer in zip(
-                ids, questions, all_options, pictures, answers, strict=True
-            )
+            for name, question, options, picture, answer in instances
         ]
     return None
 

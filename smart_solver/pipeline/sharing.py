@@ -8,11 +8,12 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from smart_solver.config import CacheSettings, Settings
+from smart_solver.data.tables import numbered_lines, parse_json
 from smart_solver.errors import InputError
 from smart_solver.pipeline.job import hash_pictures, read_job
 from smart_solver.presets import flatten
 from smart_solver.runtime.cache import Store
-from smart_solver.runtime.files import atomic_write, read_text, require_writable, user_path
+from smart_solver.runtime.files import atomic_write, require_writable, user_path
 from smart_solver.runtime.prefetch import chunks
 
 NOT_IN_RECIPE = ("captions.enabled", "captions.limit", "captions.batch_size", "captions.server.")
@@ -49,24 +50,31 @@ class ImportedCaptions:
 
 def export_captions(settings: Settings, out: str | Path) -> tuple[int, int]:
     """Writes the cached captions of the settings' puzzles as JSON lines. Returns how many, and how many are lacking."""
-    require_writable(out := user_path(out))
+    out = user_path(out)
+    require_writable(out)
     if out.exists() and out.stat().st_size:
         raise InputError(f"{out}: exists, so it is left alone; choose another --out")
     if not settings.captions.enabled:
         raise InputError("these settings have no captions; see captions.enabled")
-    settings = (job := read_job(settings)).settings
-    settings.device, settings.sam.enabled = "cpu" if settings.device == "cpu" else "auto", False  # No model runs.
+    job = read_job(settings)
+    settings = job.settings
+    settings.sam.enabled = False
+    if settings.device != "cpu":  # No model runs, so the card that it names need not be there.
+        settings.device = "auto"
     keys = hash_pictures(job.puzzles, settings, "single")
 
     from smart_solver.features.captions import caption_recipe
     from smart_solver.features.store import FeatureStore
     from smart_solver.runtime.machine import choose_machine
 
-    features = FeatureStore(settings, machine := choose_machine(settings))
+    machine = choose_machine(settings)
+    features = FeatureStore(settings, machine)
     features.use(keys, *job.splits)
     assert features.captions
-    cache, recipe = features.captions.cache, caption_recipe(settings, machine)
-    if not (cached := [key for key in features.pictures if key in cache]):
+    cache = features.captions.cache
+    recipe = caption_recipe(settings, machine)
+    cached = [key for key in features.pictures if key in cache]
+    if not cached:
         raise InputError(
             "the cache holds no caption for these puzzles and settings; `smart-solver caption` writes them"
         )
@@ -82,13 +90,12 @@ def export_captions(settings: Settings, out: str | Path) -> tuple[int, int]:
 def import_captions(path: str | Path, cache_dir: str | Path = CacheSettings.dir) -> ImportedCaptions:
     """Adds a file from `export_captions` to a cache. Nothing is added unless every line is sound."""
     path = user_path(path)
-    lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    lines = list(numbered_lines(path, whole=True))
     if not lines:
         raise InputError(f"{path}: the file is empty")
-    header = _decode(path, *lines[0], Header)
-    captions = {
-        bytes.fromhex(each.sha256): each for each in (_decode(path, *line, SharedCaption) for line in lines[1:])
-    }
+    header = _decode(*lines[0], Header)
+    shared = [_decode(*line, SharedCaption) for line in lines[1:]]
+    captions = {bytes.fromhex(each.sha256): each for each in shared}
     cache = Store(cache_dir, "captions", header.recipe)
     new = [key for key in captions if key not in cache]
     with cache.writer() as add:
@@ -99,8 +106,11 @@ def import_captions(path: str | Path, cache_dir: str | Path = CacheSettings.dir)
 
 
 def _overrides(settings: Settings, recipe: dict[str, Any]) -> list[str]:
-    own = {name: value for name, value in flatten(settings).items() if name.startswith("captions.")}
-    found = {name: value for name, value in own.items() if not name.startswith(NOT_IN_RECIPE) and value is not None}
+    found = {
+        name: value
+        for name, value in flatten(settings).items()
+        if name.startswith("captions.") and not name.startswith(NOT_IN_RECIPE) and value is not None
+    }
     found["captions.thinking"] = settings.captions.thinking
     found["data.crop"] = settings.data.crop
     if recipe.get("precision", "auto") != "auto":
@@ -110,8 +120,8 @@ def _overrides(settings: Settings, recipe: dict[str, Any]) -> list[str]:
     return [f"{name}={value if isinstance(value, str) else json.dumps(value)}" for name, value in found.items()]
 
 
-def _decode[Line](path: Path, number: int, line: str, kind: type[Line]) -> Line:
+def _decode[Line](place: str, line: str, kind: type[Line]) -> Line:
     try:
-        return msgspec.convert(json.loads(line), kind)
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise InputError(f"{path}, line {number}: not as `export-captions` writes it ({error})") from error
+        return msgspec.convert(parse_json(line), kind)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise InputError(f"{place}: not as `export-captions` writes it ({error})") from error

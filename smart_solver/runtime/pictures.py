@@ -73,7 +73,8 @@ def prepare_picture(path: Path | None, size: int, crop: bool) -> Image.Image:
         return Image.new("RGB", (size, size), "white")
     picture = open_picture(path)
     room = size
-    if crop and (content := ImageChops.invert(picture).getbbox()):
+    content = ImageChops.invert(picture).getbbox() if crop else None
+    if content:
         picture = picture.crop(content)
         room = round(size / (1 + 2 * MARGIN))
     scale = room / max(picture.size)
@@ -138,7 +139,8 @@ def _is_sound_png(path: Path) -> bool:
     unpacker = zlib_ng.decompressobj()
     with path.open("rb") as file:
         file.seek(start - 8)
-        while (header := file.read(8)).endswith(b"IDAT"):
+        header = file.read(8)
+        while header.endswith(b"IDAT"):
             length = int.from_bytes(header[:4])
             for done in range(0, length, PIECE):
                 piece = file.read(min(PIECE, length - done))
@@ -150,6 +152,7 @@ def _is_sound_png(path: Path) -> bool:
                 if left < 0 or max(filters, default=0) > 4:
                     return False
             file.read(4)  # The chunk's checksum, which Pillow passes over too.
+            header = file.read(8)
         return unpacker.eof and not left and header + file.read(4) == PNG_END
 
 

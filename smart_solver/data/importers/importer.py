@@ -91,9 +91,8 @@ def import_set(
         account.splits.update(item.split for item in kept.values())
         account.open_questions = sum(not item.options for item in kept.values())
         account.without_answer = sum(item.answer_text is None for item in kept.values())
-        write_atomically(
-            temporary / folder.ABOUT, json.dumps({"format": folder.FORMAT} | vars(account), indent=2) + "\n"
-        )
+        about = {"format": folder.FORMAT} | vars(account)
+        write_atomically(temporary / folder.ABOUT, json.dumps(about, indent=2) + "\n")
     return account
 
 
@@ -107,7 +106,7 @@ def _sort_out(
     (out / folder.PICTURES).mkdir()
     with (
         (out / folder.LEFT_OUT).open("w") as left_out,
-        progress_bar("Importing", None, "rows") as bar,
+        progress_bar(f"Importing {account.source}", None, "rows") as bar,
     ):
         for row, result, picture in results:
             bar.update()

@@ -4,7 +4,7 @@ import base64
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, product
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -69,21 +69,24 @@ class Row:
         if isinstance(cell, bytes):
             return cell
         if isinstance(cell, Mapping):
-            return self.picture(cell.get("bytes") or cell.get("path"))
-        name = as_text(cell).replace("\\", "/")
+            return cell.get("bytes") or self._find(as_text(cell.get("path")))
+        name = as_text(cell)
         if is_inline_picture(name):
             return base64.b64decode(name.rpartition(",")[2])
         if "://" in name:
             raise ValueError(f"its picture {name!r} is an address, and none is fetched; download it, and give its path")
+        return self._find(name.replace("\\", "/"))
+
+    def _find(self, name: str) -> Path | None:
         if not name or self.folder is None:
             return None
-        for suffix, subfolder in product(PICTURE_SUFFIXES, PICTURE_FOLDERS):
-            path = (self.folder / subfolder / f"{name}{suffix}").resolve()
-            if not path.is_relative_to(self.folder.resolve()):
-                raise ValueError(f"the picture {name!r} is outside the data folder {self.folder}; see --picture-folder")
-            if is_file(path):
-                return path
-        return self.folder.resolve() / name
+        folder = self.folder.resolve()
+        named = (folder / name).resolve()
+        places = (Path(folder, sub, name + suffix) for suffix in PICTURE_SUFFIXES for sub in PICTURE_FOLDERS)
+        found = next(filter(is_file, places), named).resolve()
+        if not (named.is_relative_to(folder) and found.is_relative_to(folder)):
+            raise ValueError(f"the picture {name!r} is outside the data folder {self.folder}; see --picture-folder")
+        return found
 
 
 class Item(Line, kw_only=True):
