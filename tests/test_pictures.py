@@ -111,6 +111,7 @@ ROWS = b"".join(bytes([row % 5]) + random.Random(row).randbytes(120) for row in 
 @pytest.mark.parametrize("pieces", [1, 7])
 def test_a_sound_png_is_checked_without_being_decoded(tmp_path, monkeypatch, pieces):
     (tmp_path / "a.png").write_bytes(png(pieces=pieces))
+    monkeypatch.setattr(pictures, "PIECE", 500)
     monkeypatch.delattr(pictures, "open_picture")
     assert problem(check_picture, tmp_path / "a.png") is None
 

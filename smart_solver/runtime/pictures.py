@@ -5,6 +5,7 @@ import io
 import math
 import struct
 import warnings
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -28,8 +29,8 @@ PIXELS_PER_BYTE = 50
 TIGHT_ROOM = 12_000
 """Below this many bytes a picture, more pixels at a low quality are easier to read than fewer at a high one."""
 PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
-PIECE = 4096
-"""Bytes of a PNG that are unpacked at once. They come to 4 MB at most."""
+PIECE = 2**18
+"""The most bytes of a PNG that are unpacked at once. They stay in the CPU's cache."""
 
 register_heif_opener(thumbnails=False)
 # Editors leave megabytes of history in a PNG's XMP. Pillow's limit on all its text together, 64 MiB, still holds.
@@ -92,7 +93,7 @@ def is_blank(picture: Image.Image) -> bool:
 
 def png_url(picture: Image.Image) -> str:
     """With no loss."""
-    return _data_url(picture, "png", compress_level=1, icc_profile=None, transparency=None)
+    return _data_url(picture, "png", compress_level=2, icc_profile=None, transparency=None)
 
 
 def thumbnail_url(picture: Image.Image, room: int) -> str:
@@ -137,23 +138,30 @@ def _is_sound_png(path: Path) -> bool:
     row_bytes = 1 + picture.width * len(picture.mode)
     left = row_bytes * picture.height
     unpacker = zlib_ng.decompressobj()
+    for packed in _png_data(path, start):
+        while packed and not unpacker.eof:
+            rows = unpacker.decompress(packed, PIECE)
+            packed = unpacker.unconsumed_tail
+            filters = rows[left % row_bytes :: row_bytes]
+            left -= len(rows)
+            if left < 0 or max(filters, default=0) > 4:
+                return False
+    return unpacker.eof and not left
+
+
+def _png_data(path: Path, start: int) -> Iterator[bytes]:
+    """The packed pixels, from `start`. Raises ValueError unless only the file's end follows them."""
     with path.open("rb") as file:
         file.seek(start - 8)
         header = file.read(8)
         while header.endswith(b"IDAT"):
             length = int.from_bytes(header[:4])
             for done in range(0, length, PIECE):
-                piece = file.read(min(PIECE, length - done))
-                if unpacker.eof or not piece:
-                    return False
-                rows = unpacker.decompress(piece)
-                filters = rows[left % row_bytes :: row_bytes]
-                left -= len(rows)
-                if left < 0 or max(filters, default=0) > 4:
-                    return False
+                yield file.read(min(PIECE, length - done))
             file.read(4)  # The chunk's checksum, which Pillow passes over too.
             header = file.read(8)
-        return unpacker.eof and not left and header + file.read(4) == PNG_END
+        if header + file.read(4) != PNG_END:
+            raise ValueError("other chunks follow the pixels")
 
 
 def _upright(picture: Image.Image) -> Image.Image:
