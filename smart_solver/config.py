@@ -148,7 +148,8 @@ class ChatSettings:
         if server.url is not None and not _is_address(server.url):
             yield f"{name}.server.url: expected http(s)://HOST:PORT/v1; a key goes in {KEY_VARIABLE}"
         for parser, example in (("reasoning_parser", "qwen3"), ("tool_parser", "qwen3_coder")):
-            if (value := getattr(server, parser)) is not None and not re.fullmatch(r"\w[\w-]*", value):
+            value = getattr(server, parser)
+            if value is not None and not re.fullmatch(r"\w[\w-]*", value):
                 yield f"{name}.server.{parser}: expected a name, such as {example}"
         if self.starts_engine and self.quantize != "none":
             yield f"{name}.quantize is for a model in this process; give an engine a quantized model"
@@ -302,6 +303,11 @@ class SolverSettings:
         """The settings of the job, its own or others, that it would pass over."""
         return {}
 
+    def unused_on(self, settings: "Settings", val: Sequence[Puzzle], test: Sequence[Puzzle]) -> Unused:
+        """Those that it would pass over only because of these validation and test puzzles."""
+        idle = [name for name in ("patience", "stop_loss") if getattr(settings.train, name) and not val]
+        return {f"train.{name}": "there are no validation puzzles; see data.scheme, or train.epochs" for name in idle}
+
     def learns_from(self, train: list[Puzzle], val: list[Puzzle], seed: int) -> tuple[list[Puzzle], list[Puzzle]]:
         """What it trains and validates on, given the data's two splits."""
         return train, val
@@ -337,7 +343,8 @@ def solver_settings(kind: str = "routed") -> SolverSettings:
 
 def _installed_solver(kind: str) -> SolverSettings:
     installed = entry_points(group=SOLVER_GROUP)
-    if not (targets := sorted({point.value for point in installed.select(name=kind)})):
+    targets = sorted({point.value for point in installed.select(name=kind)})
+    if not targets:
         kinds = ", ".join(dict.fromkeys([*SOLVERS, *sorted(installed.names)]))
         raise InputError(f"solver.kind={kind}: choose from {kinds}, or install the package that has it")
     if len(targets) > 1:
@@ -386,13 +393,15 @@ class Settings:
     def __post_init__(self) -> None:
         self.given: set[str] = set()
         """The names of those that the user gave, and no preset."""
+        self.overridden: set[str] = set()
+        """Those among them that came as `key=value`, and not from a file."""
 
 
 def model_settings(settings: Settings) -> dict[str, ModelSetting]:
     """Every pretrained model in use, by its role."""
-    found, captions = settings.solver.models(), settings.captions
-    if captions.enabled:
-        found |= captions.chat_models("captioner")
+    found = settings.solver.models()
+    if settings.captions.enabled:
+        found |= settings.captions.chat_models("captioner")
     if settings.sam.enabled:
         found["sam"] = ModelSetting(settings.sam, "model")
     return found
@@ -405,8 +414,8 @@ def served_chats(settings: Settings) -> list[str]:
 
 def chats_of(settings: Settings) -> list[ChatSettings]:
     """The chat models in use."""
-    chats = [settings.solver, settings.captions.enabled and settings.captions]
-    return [chat for chat in chats if isinstance(chat, ChatSettings)]
+    sections = [settings.solver, settings.captions] if settings.captions.enabled else [settings.solver]
+    return [chat for chat in sections if isinstance(chat, ChatSettings)]
 
 
 def _is_address(url: str) -> bool:

@@ -11,3 +11,8 @@ class InputError(Exception):
 
 class StageError(Exception):
     """A stage stopped on good input. What it had finished is kept."""
+
+
+def first_line(error: Exception) -> str:
+    """Of a library's error, whose other lines are seldom of use."""
+    return str(error).strip().partition("\n")[0]

@@ -4,15 +4,15 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from smart_solver.config import Settings
-from smart_solver.errors import StageError
+from smart_solver.config import Settings, model_settings
+from smart_solver.errors import InputError, StageError
 from smart_solver.presets import flatten
 from smart_solver.puzzle import Prediction, Puzzle
 from smart_solver.runtime.cache import store_folder
@@ -20,6 +20,8 @@ from smart_solver.runtime.files import read_text, write_atomically
 
 if TYPE_CHECKING:
     from smart_solver.chat.conversation import Reply, Request
+    from smart_solver.evaluation.asked import Selection
+    from smart_solver.runs import Run
 
 log = logging.getLogger(__name__)
 
@@ -55,16 +57,59 @@ def keep_earlier_defaults(settings: Settings, record: Mapping[str, Any]) -> None
                 setattr(each, field, value)
 
 
+def earlier_runs(runs: Iterable["Run"]) -> list["Run"]:
+    """Those that an earlier release began. It had fewer settings, so in an ablation it gave a run another name."""
+    return [run for run in runs if run.is_begun and defaults_to_keep(run.record())]
+
+
+def earlier_overrides(settings: Settings, runs: Iterable["Run"]) -> list[str]:
+    """The defaults of an ablation's `earlier_runs`, which its new rows and seeds take so that they compare."""
+    today = flatten(settings)
+    for run in runs:
+        keep_earlier_defaults(settings, run.record())
+    changed = {name: value for name, value in flatten(settings).items() if value != today[name]}
+    return [f"{name}={value}" for name, value in changed.items() if name != "data.extra"]
+
+
+def selection_that_fits(
+    usual: "Selection", puzzles: list[Puzzle], path: str | Path, locate: Callable[[list[Puzzle]], list[int | None]]
+) -> "Selection":
+    """Predictions without a record may be from before duplicates were kept together, when splits were by position.
+
+    `locate` gives each prediction's position among some puzzles. A split that they answer whole fits best.
+    """
+    fitting = []
+    for selection in (usual, usual.but(group_duplicates=False)):
+        with suppress(InputError):
+            chosen = selection.choose(puzzles, path)
+            positions = locate(chosen)
+            if None not in positions:
+                fitting.append(selection)
+                if len(positions) == len(chosen):
+                    fitting = [selection]
+                    break
+    if not fitting or fitting[0] == usual:
+        return usual
+    log.warning("These answers fit the split that data.group_duplicates=false gives, so they are scored on that.")
+    return fitting[0]
+
+
 def option_weights(record: Mapping[str, Any]) -> dict[str, float]:
     """A run's weights for a guess from the options. Earlier records count how often each place was right."""
     from_counts = {name: math.log1p(count) for name, count in record.get("guesser", {}).items()}
     return dict(record.get("option_weights", from_counts))
 
 
-def are_older_than(folders: Iterable[Path], answers: Path) -> bool:
-    """Answers without a fingerprint are taken for current, unless a model's folder was written to after them."""
-    written = answers.stat().st_mtime_ns
-    return all(path.stat().st_mtime_ns <= written for folder in folders for path in folder.glob("*") if path.is_file())
+def predate_answers(jobs: Iterable[Settings], answers: Path) -> bool:
+    """Answers without a fingerprint are taken for current, unless a model's folder was written to after them.
+
+    Trained weights vouch for the models under them.
+    """
+    models = [
+        model for settings in jobs if not settings.solver.weights() for model in model_settings(settings).values()
+    ]
+    files = [path for model in models for path in Path(model.get()).glob("*") if path.is_file()]
+    return all(path.stat().st_mtime_ns <= answers.stat().st_mtime_ns for path in files)
 
 
 def with_fingerprint(answers: Iterable[Prediction], made_by: Mapping[str, str]) -> list[Prediction]:
@@ -90,7 +135,8 @@ def served_recipe(cache_dir: str, kind: str, recipe: dict[str, Any], first_weigh
     earlier = {name: value for name, value in recipe.items() if name != "serving"}
     if first_weights and earlier.get("weights") == first_weights:
         del earlier["weights"]
-    folder, whole = store_folder(cache_dir, kind, earlier), json.dumps(recipe, sort_keys=True)
+    folder = store_folder(cache_dir, kind, earlier)
+    whole = json.dumps(recipe, sort_keys=True)
     if earlier != recipe and (not folder.exists() or store_folder(cache_dir, kind, recipe).exists()):
         return recipe
     owner = folder / "whole-recipe.json"

@@ -16,12 +16,14 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 
-from smart_solver.config import PARTS, SOLVERS, ChatSettings, Settings, solver_settings
-from smart_solver.errors import InputError
+from smart_solver.config import KEY_VARIABLE, PARTS, SOLVERS, ChatSettings, Settings, solver_settings
+from smart_solver.errors import InputError, first_line
 from smart_solver.runtime.files import read_text
-from smart_solver.unused import pop_secrets, refusals, remove_secrets
+from smart_solver.unused import pop_secrets, refusals, unused_settings
 
-FEATURES = ("captions", "sam")
+FOLD_SCHEMES = ("puzzle", "group", "instance")
+Layer = tuple[str, DictConfig]
+"""A file or an override, with the settings that it gives."""
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries the presets inside the package; a checkout keeps them beside it.
@@ -44,12 +46,11 @@ def checked_settings(
 ) -> tuple[Settings, dict[str, str]]:
     """The settings, and by name a line for each given one that would have no effect."""
     settings, problems = resolve_settings(config, overrides, is_trained)
-    problems = refusals(settings, settings.given) | problems
-    if in_file := problems.keys() - names_of(overrides):
+    problems = refusals(settings, settings.given, unused_settings(settings)) | problems
+    if overrides and problems.keys() - settings.overridden:
         with suppress(InputError):  # What an override has turned off is no fault of the file's.
-            alone, lost = resolve_settings(config)
-            for name in in_file - lost.keys() - refusals(alone, alone.given).keys():
-                del problems[name]
+            faults = settings.overridden.union(checked_settings(config)[1])
+            problems = {name: line for name, line in problems.items() if name in faults}
     return settings, problems
 
 
@@ -58,48 +59,51 @@ def resolve_settings(
 ) -> tuple[Settings, dict[str, str]]:
     """The settings, used or not, and by name a line for each given one that they could not keep."""
     files = _file_layers(config)
-    layers = [*files, *(_override_layer(override) for override in overrides)]
+    own = files[-1][1]
+    layers = [*files, *map(_override_layer, overrides)]
     try:
-        kind = _settle_kind([layer for _, layer in layers])
+        kind = _settle_kind(layers)
         if kind not in SOLVERS:  # Only now is it known which of its settings are text.
-            layers[len(files) :] = [_override_layer(override, kind) for override in overrides]
-            _settle_kind([layer for _, layer in layers])
-        in_file, is_whole = set(_names_in(files[-1][1])), _is_whole(files[-1][1])  # Merging uses a layer up.
+            layers = [*files, *(_override_layer(override, kind) for override in overrides)]
+            _settle_kind(layers)
+        in_file = set(_names_in(own))
+        is_whole = all(entry.name in own for entry in fields(Settings) if entry.name != "solver")
         merged = OmegaConf.structured(Settings(solver=solver_settings(kind)))
         for place, layer in layers:
             merged = _merge(merged, layer, place, kind)
         settings = cast(Settings, OmegaConf.to_object(merged))
     except OmegaConfBaseException as error:
-        raise InputError(f"{error.full_key}: {_first_line(error)}") from error
-    secrets = dict(remove_secrets(settings))
+        raise InputError(f"{error.full_key}: {first_line(error)}") from error
+
+    settings.overridden = names_of(overrides)
+    lost = {}
+    for chat in _chats(settings):
+        for name in pop_secrets(chat.extra, f"{chat.section}.extra."):
+            lost[f"{chat.section}.extra"] = f"{name}: settings are saved with a run, so a key goes in {KEY_VARIABLE}"
     settings.data.show = [part for part in PARTS if part in settings.data.show]
     asked = flatten(settings)
-    _settle_show(settings, is_trained)
+    _turn_off_unread(settings, is_trained)
     if problems := [*_out_of_range(settings)] or [*_contradictions(settings)]:
         raise InputError(*problems)
-    for name in FEATURES:  # Nothing is computed for a solver that would not read it.
-        if name not in settings.solver.features():
-            getattr(settings, name).enabled = False
+    for name, value in flatten(settings).items():
+        if value != asked[name]:
+            lost[name] = (
+                f"{name}={json.dumps(asked[name])} cannot hold: solver.kind, data.show and data.scheme "
+                f"make it {json.dumps(value)}"
+            )
 
     if config in _preset_names() or (is_whole and (Path(config).parent / "run.json").is_file()):
         in_file = set()
-    settings.given = names_of(overrides) | (_edited(in_file, asked) if is_whole else in_file)
-    lost = {
-        name: f"{name}={json.dumps(asked[name])} cannot hold: solver.kind and data.show make it {json.dumps(value)}"
-        for name, value in flatten(settings).items()
-        if value != asked[name]
-    }
-    return settings, {name: line for name, line in (lost | secrets).items() if name in settings.given}
+    elif is_whole:  # A copy of a run's settings lists them all. There, only a value that no preset has is the user's.
+        presets = _preset_values(PRESETS)
+        in_file = {name for name in in_file if all(each.get(name) != asked.get(name) for each in presets)}
+    settings.given = settings.overridden | in_file
+    return settings, {name: line for name, line in lost.items() if name in settings.given}
 
 
 def names_of(overrides: Sequence[str]) -> set[str]:
     """The settings that these overrides give."""
-    names = set()
-    for override in overrides:
-        name, _, value = override.partition("=")
-        is_plain = "extra" not in name and not value.startswith("{")
-        names |= {name} if is_plain else set(_names_in(_override_layer(override)[1]))
-    return names
+    return {name for _, layer in map(_override_layer, overrides) for name in _names_in(layer)}
 
 
 def _names_in(layer: DictConfig, prefix: str = "") -> Iterator[str]:
@@ -108,16 +112,6 @@ def _names_in(layer: DictConfig, prefix: str = "") -> Iterator[str]:
             yield from _names_in(value, f"{prefix}{key!s}.")
         else:
             yield f"{prefix}{key!s}"
-
-
-def _is_whole(layer: DictConfig) -> bool:
-    """Whether it has every section, as a run's settings.yaml does."""
-    return all(entry.name in layer for entry in fields(Settings) if entry.name != "solver")
-
-
-def _edited(names: set[str], values: dict[str, Any]) -> set[str]:
-    """A copy of a run's settings lists them all. There, only a value that no preset has is the user's."""
-    return {name for name in names if all(each.get(name) != values.get(name) for each in _preset_values(PRESETS))}
 
 
 @cache
@@ -129,8 +123,13 @@ def _preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.yaml"))
 
 
-def _settle_show(settings: Settings, is_trained: bool) -> None:
-    """Nothing is loaded or computed for a part of the puzzles that is not shown."""
+def _chats(settings: Settings) -> list[ChatSettings]:
+    """In use or not."""
+    return [chat for chat in (settings.captions, settings.solver) if isinstance(chat, ChatSettings)]
+
+
+def _turn_off_unread(settings: Settings, is_trained: bool) -> None:
+    """Nothing is loaded or computed for a part of the puzzles that is not shown, or that the solver does not read."""
     data = settings.data
     if "caption" not in data.show:
         settings.captions.enabled = False
@@ -139,21 +138,27 @@ def _settle_show(settings: Settings, is_trained: bool) -> None:
     if not is_trained:
         settings.sam.enabled &= "picture" in data.show
         settings.solver.train_only_on(data.show)
+    settings.captions.enabled &= "captions" in settings.solver.features()
+    settings.sam.enabled &= "sam" in settings.solver.features()
+    if data.folds and data.scheme not in FOLD_SCHEMES and "data.folds" not in settings.overridden:
+        data.folds = None
+        data.fold = 0
 
 
 def is_config(name: str | Path) -> bool:
     return str(name) in _preset_names() or (Path(name).suffix.lower() in (".yaml", ".yml") and Path(name).is_file())
 
 
-def _settle_kind(layers: Sequence[DictConfig]) -> str:
+def _settle_kind(layers: Sequence[Layer]) -> str:
     """The last kind of solver that is named. What earlier layers said of another kind is dropped."""
     kind = "routed"
-    for position, layer in enumerate(layers):
+    for position, (_, layer) in enumerate(layers):
         if "solver" in layer and not isinstance(layer.solver, DictConfig):
             raise InputError("solver: is a section; choose one with solver.kind=KIND")
         named = str(layer.get("solver", {}).get("kind", kind))
-        for earlier in layers[:position] if named != kind else ():
-            if len(earlier.get("solver", ())) > 1 or "kind" in earlier.get("solver", ()):  # Not a lone override.
+        for _, earlier in layers[:position]:
+            section = earlier.get("solver", ())
+            if named != kind and (len(section) > 1 or "kind" in section):  # Not a lone override.
                 earlier.pop("solver")
         kind = named
     return kind
@@ -164,8 +169,8 @@ def read_values(file: Path) -> dict[str, Any]:
     try:
         values = cast(dict[str, Any], OmegaConf.to_container(_file_layers(file)[-1][1], resolve=True))
     except OmegaConfBaseException as error:
-        raise InputError(f"{file}: {_first_line(error)}") from error
-    list(pop_secrets([section.get("extra") for section in values.values() if isinstance(section, dict)], ""))
+        raise InputError(f"{file}: {first_line(error)}") from error
+    list(pop_secrets([section.get("extra") for section in values.values() if isinstance(section, dict)]))
     return values
 
 
@@ -189,26 +194,28 @@ def flatten(settings: Settings) -> dict[str, Any]:
     return found | {"data.extra": list(map(asdict, settings.data.extra))}
 
 
-def _file_layers(config: str | Path) -> list[tuple[str, DictConfig]]:
+def _file_layers(config: str | Path) -> list[Layer]:
     names = _preset_names()
     path = PRESETS / f"{config}.yaml" if config in names else Path(config)
     if not path.is_file():
         raise InputError(f"{config}: neither a preset ({', '.join(names)}) nor a YAML file")
     try:
         text = read_text(path)
-        layer = OmegaConf.create(text) if isinstance(yaml.safe_load(text), dict) else None
-        if layer is not None and _calls_a_resolver(OmegaConf.to_container(layer)):
+        if not isinstance(yaml.safe_load(text), dict):
+            raise InputError(f"{path}: expected `name: value` lines")
+        layer = cast(DictConfig, OmegaConf.create(text))
+        if _calls_a_resolver(OmegaConf.to_container(layer)):
             raise InputError(f"{path}: a value like ${{oc.env:NAME}} is not read, since a shared file could leak it")
     except RecursionError as error:
         raise InputError(f"{path}: its values are nested too deeply") from error
     except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
         raise InputError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(layer, DictConfig):
-        raise InputError(f"{path}: expected `name: value` lines")
-    base = str(layer.pop("preset")).lower() if "preset" in layer else None
-    if base is not None and base not in names:
+    if "preset" not in layer:
+        return [(str(path), layer)]
+    base = str(layer.pop("preset")).lower()
+    if base not in names:
         raise InputError(f"{path}: no preset is called {base!r}; choose from {', '.join(names)}")
-    return [*(_file_layers(base) if base else []), (str(path), layer)]
+    return [*_file_layers(base), (str(path), layer)]
 
 
 def _calls_a_resolver(value: Any) -> bool:
@@ -217,13 +224,13 @@ def _calls_a_resolver(value: Any) -> bool:
     return isinstance(value, str) and bool(re.search(r"(?<!\\)(\\\\)*\$\{[^}]*[:$]", value))
 
 
-def _override_layer(override: str, *other_kinds: str) -> tuple[str, DictConfig]:
+def _override_layer(override: str, kind: str = "routed") -> Layer:
     if "=" not in override:
         raise InputError(f"{override!r}: a setting is written key=value, as in train.epochs=3")
     name, _, value = override.partition("=")
     try:
         # YAML would end a path or a prompt at ` #`, and read the folder `1.10` as a number.
-        if name in _text_settings((*SOLVERS, *other_kinds)) and value != "null" and not value.startswith(('"', "'")):
+        if name in _text_settings((*SOLVERS, kind)) and value != "null" and not value.startswith(('"', "'")):
             layer = OmegaConf.create()
             OmegaConf.update(layer, name, _escape(value))
             return name, layer
@@ -250,11 +257,7 @@ def _merge(settings: DictConfig, layer: DictConfig, place: str, kind: str) -> Di
         raise InputError(f"{place}: there is no setting {error.full_key}{owner}{hint}") from error
     except (OmegaConfBaseException, TypeError) as error:
         name = getattr(error, "full_key", None)
-        raise InputError(f"{place}: {f'{name}: ' if name else ''}{_first_line(error)}") from error
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]
+        raise InputError(f"{place}: {f'{name}: ' if name else ''}{first_line(error)}") from error
 
 
 def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]]]:
@@ -280,13 +283,12 @@ def _contradictions(settings: Settings) -> Iterator[str]:
     solver, sam = settings.solver, settings.sam
     if settings.data.fold >= (settings.data.folds or 1):
         yield f"data.fold={settings.data.fold}: folds are numbered from 0, and data.folds is {settings.data.folds}"
-    if settings.data.folds and settings.data.scheme not in ("puzzle", "group", "instance"):
+    if settings.data.folds and settings.data.scheme not in FOLD_SCHEMES:
         yield "data.folds needs data.scheme=puzzle, group or instance"
     if "options" not in settings.data.show and not solver.writes_answers:
         yield f"data.show lacks `options`, and with these settings solver.kind={solver.kind} can only choose among them"
     if sam.picture_size % 16 or sam.grid > sam.picture_size // 16:
         yield "sam.picture_size must be a multiple of 16, and at least 16 times sam.grid"
-    for chat in (settings.captions, solver):
-        if isinstance(chat, ChatSettings):
-            yield from chat.chat_problems()
+    for chat in _chats(settings):
+        yield from chat.chat_problems()
     yield from solver.problems()

@@ -1,13 +1,12 @@
 """A run's folder: its record, settings, weights and results."""
 
-import copy
 import csv
 import json
 import logging
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -17,13 +16,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from smart_solver import migrations
-from smart_solver.changes import PLACEMENT, differences, inference_overrides
-from smart_solver.config import SOLVERS, Settings, SolverSettings, model_settings, served_chats
+from smart_solver.changes import differences, inference_overrides
+from smart_solver.config import SOLVERS, Settings, SolverSettings, model_settings
 from smart_solver.errors import InputError
-from smart_solver.presets import is_config, load_settings, names_of, read_values, to_yaml
+from smart_solver.presets import is_config, load_settings, read_values, to_yaml
 from smart_solver.puzzle import Puzzle
 from smart_solver.runtime.files import (
     atomic_write,
@@ -32,11 +32,12 @@ from smart_solver.runtime.files import (
     require_writable,
     user_path,
     write_atomically,
+    write_json,
 )
-from smart_solver.runtime.fingerprints import content_hashes, data_fingerprint
+from smart_solver.runtime.fingerprints import content_hashes, split_hashes
 from smart_solver.runtime.picture_index import PictureKeys
 from smart_solver.runtime.processes import on_failure
-from smart_solver.unused import refusals, unused_when_answering
+from smart_solver.unused import refuse, unused_when_answering
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -93,37 +94,16 @@ class Run:
         if any(not path.name.startswith(".") for path in self.folder.glob("*")) and not is_ours:
             raise InputError(f"{self.folder}: holds files but no run; choose an empty or new folder with --out")
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keeps other jobs out of the folder. The system frees the lock if the job is killed."""
-        from filelock import FileLock, Timeout
-
-        self.folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.folder / ".lock", timeout=0)
+    def locked(self) -> AbstractContextManager[object]:
+        """Keeps other jobs out of the folder, which it makes. The system frees the lock if the job is killed."""
         try:
-            lock.acquire()
+            return FileLock(self.folder / ".lock").acquire(timeout=0)
         except Timeout as error:
             raise InputError(f"{self.folder}: another job is working in it; wait, or choose another --out") from error
-        try:
-            yield
-        finally:
-            lock.release()
-
-    def mismatches(self, settings: Settings, data: Mapping[str, str], models: Mapping[str, str]) -> list[str]:
-        """How a job with these settings, `data_fingerprint` and `model_hashes` differs from the one that began it."""
-        if not self.is_begun:
-            return []
-        saved, record = self.settings(), self.record()
-        free = (*PLACEMENT, "data.path", "data.extra", "shuffle_control")
-        found = differences(saved, settings, free, saved.solver.fixed_in_training())
-        if served_chats(saved) != served_chats(settings):
-            found.append("one takes its replies from a server, and the other does not")
-        found += [f"the {part} differ" for part in data if record["data"].get(part) != data[part]]
-        return found or self.changed_models(models)
 
     def changed_models(self, models: Mapping[str, str]) -> list[str]:
         """A line for each of these `model_hashes` that is not the one that its weights were trained with."""
-        recorded = self.record().get("models", {}) if self.is_begun else {}
+        recorded = self.record().get("models", {})
         changed = [role for role, now in models.items() if recorded.get(role, now) != now]
         return [f"the {role} has changed since the run was trained with it" for role in changed]
 
@@ -131,16 +111,17 @@ class Run:
     def training(self, settings: Settings, data: Mapping[str, str], facts: Mapping[str, Any]) -> Iterator[None]:
         """Binds the folder to these settings and data, unless training fails before it has saved anything."""
         if not self.is_begun:
-            versions = {name: version(name) for name in LIBRARIES}
             record = {
                 "format": FORMAT,
                 "id": uuid.uuid4().hex,
                 "date": datetime.now(UTC).isoformat(timespec="seconds"),
                 "command": COMMAND.get(),
-                "versions": versions,
+                "versions": {name: version(name) for name in LIBRARIES},
                 "defaults": list(migrations.EARLIER_DEFAULTS),
+                "data": data,
+                **facts,
             }
-            write_atomically(self._record, json.dumps(record | {"data": data, **facts}, indent=2) + "\n")
+            write_json(self._record, record)
         self.write_settings(settings)
         remove_temporary_files(self.folder)
 
@@ -193,19 +174,20 @@ class Run:
 
     def settings(self, overrides: Sequence[str] = ()) -> Settings:
         """The saved settings, with those overrides that a trained run allows."""
-        self.record()
+        record = self.record()
         saved = load_settings(self._settings, is_trained=True)
-        settings = load_settings(self._settings, overrides, is_trained=True) if overrides else copy.deepcopy(saved)
+        settings = load_settings(self._settings, overrides, is_trained=True) if overrides else saved
         if "devices" not in settings.given:
             settings.devices = None
-        if saved.solver.weights() and (unseen := [part for part in settings.data.show if part not in saved.data.show]):
-            raise InputError(f"{self.folder}: it was trained without the {unseen[0]}, so data.show cannot add that")
+        for part in settings.data.show:
+            if saved.solver.weights() and part not in saved.data.show:
+                raise InputError(f"{self.folder}: it was trained without the {part}, so data.show cannot add that")
         by_show = () if settings.data.show == saved.data.show else ("captions.enabled",)
         if fixed := differences(saved, settings, (*inference_overrides(settings), *by_show)):
             raise InputError(
                 f"{self.folder}: its weights were trained with these settings, so they cannot change", *fixed
             )
-        migrations.keep_earlier_defaults(settings, self.record())
+        migrations.keep_earlier_defaults(settings, record)
         for model in model_settings(settings).values():
             model.set(self._unbundled(model.get()))
         members = settings.solver.member_runs()
@@ -240,7 +222,7 @@ class Run:
     def copy_record(self, target: "Run") -> None:
         """For an export, which holds its own copies of the models, and names no path or server of this machine."""
         record = {name: value for name, value in self.record().items() if name not in ("models", "command")}
-        write_atomically(target._record, json.dumps(record, indent=2) + "\n")
+        write_json(target._record, record)
         self.copy_trained_on(target.folder)
 
     def trained_files(self, solver: SolverSettings) -> list[Path]:
@@ -266,15 +248,10 @@ class Run:
     def variation(self, name: str) -> Path:
         return self.folder / f"variation-{name}-answers.jsonl"
 
-    def is_test(self, puzzles: Sequence[Puzzle]) -> bool:
-        """Whether these are its test puzzles, wherever they now lie."""
-        return bool(
-            data_fingerprint(([], [], puzzles), {})["test puzzles"] == self.record()["data"].get("test puzzles")
-        )
-
-    def check_test(self, puzzles: Sequence[Puzzle]) -> None:
-        if not self.is_test(puzzles):
-            raise InputError(f"{self.folder}: its test puzzles are not these; they have changed since it was run")
+    def is_test(self, puzzles: Sequence[Puzzle], split: str = "test") -> bool:
+        """Whether these are its test puzzles, or those of another `split`, wherever they now lie."""
+        name = f"{split} puzzles"
+        return bool(split_hashes(split, puzzles, {})[name] == self.record()["data"].get(name))
 
     def curves(self) -> dict[str, dict[str, dict[int, float]]]:
         """What was logged, by model, figure and step. A resumed training replaces the steps that it repeated."""
@@ -284,8 +261,8 @@ class Run:
             for row in csv.DictReader(read_text(path).rpartition("\n")[0].splitlines()):
                 for name in ("loss", "val_loss", "val_accuracy"):
                     with suppress(KeyError, TypeError, ValueError):
-                        step, value = int(row["step"]), float(row[name])
-                        curves.setdefault(path.parents[1].name, {}).setdefault(name, {})[step] = value
+                        point = {int(row["step"]): float(row[name])}
+                        curves.setdefault(path.parents[1].name, {}).setdefault(name, {}).update(point)
         return curves
 
     def weights(self, model: str, best: bool = False) -> Path:
@@ -333,7 +310,7 @@ class UntrainedRun(Run):
         self._config = str(config)
 
     def record(self) -> dict[str, Any]:
-        return {"format": FORMAT, "defaults": list(migrations.EARLIER_DEFAULTS), "data": {}}
+        return {"data": {}}
 
     def saved_settings(self) -> dict[str, Any]:
         return asdict(self.settings())
@@ -364,15 +341,14 @@ def open_run(
     settings = run.settings(overrides)
     if run.is_begun and not (own_test or run.is_exported or "captions.limit" in settings.given):
         settings.captions.limit = None
-    typed = [name for name in names_of(overrides) if not name.startswith(also)]
-    if idle := refusals(settings, typed, unused_when_answering(settings)):
-        raise InputError(*idle.values())
+    refuse(
+        settings, [name for name in settings.overridden if not name.startswith(also)], unused_when_answering(settings)
+    )
     if not run.is_begun and (settings.solver.weights() or settings.solver.files()):
         raise InputError(f"{name}: these settings need `smart-solver train` first; then name the folder that it makes")
     if run.provisional.exists():
         log.warning("%s was fitted while requests failed. Its `run` command fits it again.", run.folder)
     run.require_weights(settings.solver)
-    check_members(run, settings)
     return run, settings
 
 
@@ -382,7 +358,8 @@ def members_of(settings: Settings) -> list[tuple[Run, Settings]]:
     for name in settings.solver.member_runs():
         overrides = [f"cache.dir={settings.cache.dir}"]
         run, own = open_run(name, overrides)
-        if (show := [part for part in own.data.show if part in settings.data.show]) != own.data.show:
+        show = [part for part in own.data.show if part in settings.data.show]
+        if show != own.data.show:
             run, own = open_run(name, [*overrides, f"data.show={show}"])
         if own.solver.member_runs():
             raise InputError(f"{name}: it has members of its own; list those in its place")
@@ -392,23 +369,6 @@ def members_of(settings: Settings) -> list[tuple[Run, Settings]]:
     return members
 
 
-def with_members(run: Run, settings: Settings) -> list[tuple[Run, Settings]]:
-    """Every run that has a part in its answers."""
-    return [(run, settings), *members_of(settings)]
-
-
 def settings_with_members(settings: Settings) -> list[Settings]:
     """These settings, and those of each run that the solver answers with."""
     return [settings, *(own for _, own in members_of(settings))]
-
-
-def member_ids(settings: Settings) -> list[str | None]:
-    return [member.record().get("id") for member, _ in members_of(settings)]
-
-
-def check_members(run: Run, settings: Settings) -> None:
-    """What was fitted on some runs does not suit others."""
-    if run.is_begun and run.record().get("members", []) != member_ids(settings):
-        raise InputError(
-            f"{run.folder}: a member is not the run that it was fitted on; train it again with a new --out"
-        )

@@ -1,10 +1,12 @@
 """The settings that a job would pass over. One that the user gives is refused, naming the one that applies."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from smart_solver.config import KEY_VARIABLE, ChatSettings, Settings, Unused, chats_of
+from smart_solver.config import Settings, Unused, chats_of
+from smart_solver.errors import InputError
+from smart_solver.puzzle import Puzzle
 
 SECRET = re.compile(r"(key|token)$|authorization|password|secret|credential", re.IGNORECASE)
 NO_SECRET = re.compile(r"(cache_key|(bos|eos|pad|unk|stop|image|special)_token)$")
@@ -28,11 +30,21 @@ def why_unused(name: str, unused: Unused) -> str:
     return unused[max(entries, key=len)] if entries else ""
 
 
-def refusals(settings: Settings, names: Collection[str], unused: Unused | None = None) -> dict[str, str]:
-    """A line for each of these `names` that is unused, unless another of them has turned its part off."""
-    unused = unused or unused_settings(settings)
+def refusals(settings: Settings, names: Collection[str], unused: Unused) -> dict[str, str]:
+    """A line for each of these `names` that is `unused`, unless another of them has turned its part off."""
     reasons = {name: why_unused(name, unused) for name in sorted(names) if not _is_turned_off(name, settings, names)}
     return {name: f"{name} would have no effect: {why}" for name, why in reasons.items() if why}
+
+
+def refuse(settings: Settings, names: Collection[str], unused: Unused) -> None:
+    """Raises InputError with the `refusals`, if there are any."""
+    if lines := refusals(settings, names, unused):
+        raise InputError(*lines.values())
+
+
+def refuse_unused_on(settings: Settings, test: Sequence[Puzzle], val: Sequence[Puzzle] = ()) -> None:
+    """Refuses the given settings that would have no effect on these puzzles."""
+    refuse(settings, settings.given, settings.solver.unused_on(settings, val, test))
 
 
 def unused_when_answering(settings: Settings) -> Unused:
@@ -52,24 +64,18 @@ def unused_when_answering(settings: Settings) -> Unused:
     return unused
 
 
-def remove_secrets(settings: Settings) -> Iterator[tuple[str, str]]:
-    """Takes whatever looks like a key out of the chat models' `extra`, which is saved. Yields it with a line."""
-    for chat in (settings.captions, settings.solver):
-        if isinstance(chat, ChatSettings):
-            for name in pop_secrets(chat.extra, f"{chat.section}.extra."):
-                yield f"{chat.section}.extra", f"{name}: settings are saved with a run, so a key goes in {KEY_VARIABLE}"
-
-
-def pop_secrets(fields: Any, prefix: str) -> Iterator[str]:
-    """Takes them out of these nested fields, and yields their names."""
-    for inner in fields if isinstance(fields, list) else ():
-        yield from pop_secrets(inner, prefix)
-    for name in list(fields) if isinstance(fields, dict) else ():
-        if is_secret(str(name)):
-            del fields[name]
-            yield f"{prefix}{name}"
-        else:
-            yield from pop_secrets(fields[name], f"{prefix}{name}.")
+def pop_secrets(fields: Any, prefix: str = "") -> Iterator[str]:
+    """Takes whatever looks like a key out of these nested fields, and yields its name."""
+    if isinstance(fields, list):
+        for inner in fields:
+            yield from pop_secrets(inner, prefix)
+    elif isinstance(fields, dict):
+        for name in list(fields):
+            if is_secret(str(name)):
+                del fields[name]
+                yield f"{prefix}{name}"
+            else:
+                yield from pop_secrets(fields[name], f"{prefix}{name}.")
 
 
 def is_secret(name: str) -> bool:
@@ -97,7 +103,8 @@ def _is_turned_off(name: str, settings: Settings, switches: Collection[str]) -> 
 
 
 def _of_data(settings: Settings) -> Unused:
-    data, found = settings.data, {}
+    data = settings.data
+    found = {}
     if data.scheme != "few-shot":
         found["data.shots"] = "it needs data.scheme=few-shot"
     if data.path:
@@ -116,10 +123,9 @@ def _of_data(settings: Settings) -> Unused:
 def _of_features(settings: Settings) -> Unused:
     found = {"captions.enabled": "", "sam.enabled": ""}
     for section, entries in (("captions", ("", "limit", "pairs_", "caption_")), ("sam", ("",))):
+        why = f"it needs {section}.enabled=true"
         if section not in settings.solver.features():
             why = f"with these settings, solver.kind={settings.solver.kind} does not read it"
-        else:
-            why = f"it needs {section}.enabled=true"
         if not getattr(settings, section).enabled:
             found |= {f"{section}.{entry}": why for entry in entries}
     if settings.sam.tokens != "decoder":

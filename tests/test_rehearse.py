@@ -5,8 +5,7 @@ import json
 import pytest
 
 from smart_solver.data.practice.folder import write_practice
-from smart_solver.pipeline.rehearsal.forecast import ONCE, Work, count_pairs, forecast
-from smart_solver.presets import load_settings
+from smart_solver.pipeline.rehearsal.forecast import ONCE, count_pairs, forecast
 from smart_solver.runtime import picture_index, timing
 from smart_solver.runtime.timing import Timing, recording, timed
 from smart_solver.solvers.routed.model import FusedInstructBlip
@@ -22,25 +21,26 @@ def rehearse(cli, *arguments):
 def test_a_stage_is_not_charged_for_those_inside_it(monkeypatch):
     clock = [0]
     monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
-    with recording(lambda: clock[0]) as timings, timed("outer", in_batches=True) as count:
+    with recording(lambda: clock[0]) as recorder, timed("outer", in_batches=True) as count:
         for seconds in (5, 2):
             clock[0] += seconds
             with timed("inner"):
                 clock[0] += 100
             count(4)
-    assert timings == {"outer": Timing(7, 8, [(4, 5), (4, 2)], 207), "inner": Timing(200, 0, [], 207)}
+    assert recorder.timings == {"outer": Timing(7, 8, [(4, 5), (4, 2)], 207), "inner": Timing(200, 0, [], 207)}
 
 
 def test_the_forecast_scales_the_items_and_counts_the_rest_once():
     warming_up = Timing(14.5, 25, [(8, 10), (8, 2), (8, 2), (1, 0.5)], peak_bytes=7)
     steps = "Training the key model"
-    ranks = [{"shards": Timing(5, 10), steps: warming_up}, {"shards": Timing(10, 10), steps: warming_up}]
-    work = {"shards": Work(300, 9), steps: Work(400), "done": Work(0), "never tried": Work(5)}
+    shards = [Timing(seconds, 10, cached_bytes=30) for seconds in (5, 10)]
+    ranks = [{"shards": own, steps: warming_up} for own in shards]
+    counts = {"shards": 20 + 300, steps: 400, "done": 0, "never tried": 5}
 
-    stages = forecast(work, ranks, load_settings("small"), took=40)
+    stages = forecast(ranks, counts, {steps: 0}, took=40).stages
 
     assert [(s.name, s.rate, s.seconds, s.disk_bytes) for s in stages] == [
-        ("shards", 3, 100, 9),
+        ("shards", 3, 100, 900),
         (steps, 4, 100, 0),
         ("never tried", None, 0, 0),
         (ONCE, None, 40 - 5 - 25 / 4, 0),

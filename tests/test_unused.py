@@ -12,13 +12,14 @@ from smart_solver import pipeline, presets
 from smart_solver.changes import inference_overrides
 from smart_solver.errors import InputError
 from smart_solver.pipeline.answering import PREDICT_TAKES
+from smart_solver.pipeline.job import check_job, read_job
 from smart_solver.presets import flatten, load_settings
 from smart_solver.runs import open_run
 from smart_solver.unused import unused_settings, why_unused
 from tests.mock_server import completion
 
 BOOKKEEPING = {"dataclasses", "copy", "presets", "changes", "unused", "migrations", "provenance", "runs", "asked"}
-CHECKS = {"problems", "chat_problems", "unused", "unused_by_chat"}
+CHECKS = {"problems", "chat_problems", "unused", "unused_on", "unused_by_chat"}
 """Reading a setting in these modules and functions does not honour it."""
 SELDOM_READ = (
     *("seed", "device", "cache.", "data.fold", "data.unseen_pictures", "data.per_root", "data.roots"),
@@ -99,7 +100,7 @@ def passed_over(settings, read, give, free=("",)):
 def jobs(tiny, assembled, models, practice, trained, mock, tmp_path):
     mock.reply = lambda _: completion("Answer: A")
     data = [f"data.path={practice}", "data.scheme=instance", "data.per_root=3", f"cache.dir={tmp_path}/cache"]
-    chat = [f"solver.model={models}/qwen3", "solver.picture_size=64", "solver.max_tokens=2"]
+    chat = [f"solver.model={models}/qwen3", "solver.picture_size=64"]
     text = [f"solver.parts.t5={models}/t5", "data.show=[question]", "data.roots=[202]", "train.epochs=1"]
     enigma = [f"solver.t5={models}/t5", "train.epochs=1"]
     sight = [f"solver.vision={models}/vit", "solver.picture_size=56"]
@@ -192,6 +193,51 @@ def test_the_refusal_names_what_applies_also_in_a_file_or_a_sweep(config, overri
     (tmp_path / "mine.yaml").write_text(f"preset: {config}\n{section}:\n  {line}\n")
     with pytest.raises(InputError, match=applies):
         load_settings(tmp_path / "mine.yaml")
+
+
+@pytest.mark.parametrize("setting", ["train.patience=2", "train.stop_loss=0.1"])
+def test_early_stopping_needs_validation_puzzles_unless_a_preset_asks_for_it(cli, tiny, practice, tmp_path, setting):
+    job = ["paper", *tiny, "--out", tmp_path / "run"]
+    for command in (
+        ["run", *job, "data.scheme=all", setting],
+        ["train", *job, "data.scheme=all", setting],
+        ["ablate", *job, "--folds=2", "--vary", setting],
+    ):
+        assert f"{setting.partition('=')[0]} would have no effect" in cli(*command, code=2).stderr
+    assert not list(tmp_path.iterdir())
+    no_validation = [f"data.path={practice}", "data.scheme=all"]
+    for config, more in (("demo", []), ("demo", ["train.stop_loss=null"]), ("enigma-small", ["train.patience=2"])):
+        check_job(read_job(load_settings(config, [*no_validation, *more])), will_answer=False)
+
+
+def test_a_direct_choice_in_this_process_has_no_use_for_max_tokens(cli, jobs, practice, puzzles, challenge, tmp_path):
+    config, *direct = [*jobs["direct"], "solver.max_tokens=2"]
+    answering, out = [each for each in direct if not each.startswith("data.")], ["--out", tmp_path / "out"]
+    for command in (
+        ["run", config, *direct, *out],
+        ["ablate", *jobs["direct"], "--vary=solver.max_tokens=2", *out],
+        ["predict", config, *direct, "--data", practice, *out],
+        ["submit", config, *answering, "--data", challenge, *out],
+        ["solve", config, puzzles[0].picture, *answering, "--question=Which?", "--option=1", "--option=2"],
+    ):
+        assert "solver.max_tokens would have no effect" in cli(*command, code=2).stderr
+    for used in ([*answering, "data.show=[picture,question]"], [*answering, "solver.mode=reason"]):
+        assert pipeline.answer(config, puzzles[:1], used)[0].trace["completion_tokens"]
+    assert pipeline.solve(config, puzzles[0].picture, "How many?", (), answering).trace["completion_tokens"]
+    (tmp_path / "mine.yaml").write_text(f"preset: {config}\nsolver:\n  max_tokens: 2\n")
+    check_job(read_job(load_settings(tmp_path / "mine.yaml", direct[:-1])), will_answer=True)
+
+
+def test_the_scheme_flag_is_the_setting(cli, mock, practice, tmp_path):
+    """It takes the place of a file's folds, and `data.shots` applies under it."""
+    mock.reply = lambda _: completion("Answer: A")
+    (tmp_path / "mine.yaml").write_text("preset: reasoner-small\ndata:\n  scheme: instance\n  folds: 2\n  fold: 1\n")
+    job = ["predict", tmp_path / "mine.yaml", mock.solver_setting, f"cache.dir={tmp_path}/cache", "data.per_root=1"]
+    job += ["--data", practice, "--out", tmp_path / "out.jsonl", "--split=train"]
+    assert "Wrote 2 " in cli(*job, "--scheme=all").stdout
+    assert "Wrote 2 " in cli(*job, "--scheme=few-shot", "data.shots=1").stdout
+    assert "disagree" in cli(*job, "--scheme=all", "data.scheme=instance", code=2).stderr
+    assert "data.folds needs" in cli(*job, "--scheme=all", "data.folds=2", code=2).stderr
 
 
 def test_an_override_need_take_effect_in_only_one_row(mock, practice, tmp_path):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from tqdm.contrib.logging import logging_redirect_tqdm
 from typer import Argument, Option
 
 from smart_solver.cli.display import show_problems
@@ -19,7 +20,6 @@ from smart_solver.config import Scheme
 from smart_solver.errors import InputError, StageError
 from smart_solver.runs import COMMAND
 from smart_solver.runtime.processes import is_lead, leave_peers
-from smart_solver.runtime.progress import BarSafeHandler
 from smart_solver.unused import without_secrets
 
 PATH_HELP = "A SMART-101 folder, a challenge JSON file, a CSV or xlsx file, an imported folder, or a folder of photos."
@@ -48,14 +48,15 @@ def stage(every_problem: bool = False) -> Iterator[None]:
         os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # Batches of many lengths fragment a card.
     gc.set_threshold(50_000)  # The collector would walk all that torch imports many times over.
     atexit.register(_skip_last_collection)
-    log, handler = logging.getLogger("smart_solver"), BarSafeHandler()
+    log = logging.getLogger("smart_solver")
     log.setLevel(logging.INFO if is_lead() else logging.WARNING)
-    log.addHandler(handler)
+    log.handlers = [logging.StreamHandler()]
     program = Path(sys.argv[0]).name
     words = ["smart-solver" if program == "__main__.py" else program, *map(without_secrets, sys.argv[1:])]
     command = COMMAND.set(shlex.join(words))
     try:
-        yield
+        with logging_redirect_tqdm([log]):  # Log lines go above a bar, and not through it.
+            yield
     except InputError as error:
         show_problems(error.problems, every_problem)
         leave_peers(2)
@@ -70,7 +71,7 @@ def stage(every_problem: bool = False) -> Iterator[None]:
         leave_peers(130)
         raise
     finally:
-        log.removeHandler(handler)
+        log.handlers = []
         COMMAND.reset(command)
 
 

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
 from smart_solver.changes import SELECTION
 from smart_solver.config import Devices, Scheme, Settings
@@ -13,13 +13,21 @@ from smart_solver.data.sources import read_puzzles
 from smart_solver.errors import InputError
 from smart_solver.evaluation.answers import require_replaceable, write_predictions
 from smart_solver.evaluation.asked import Selection, with_record
-from smart_solver.pipeline.answer_sets import note_data, require_choice, runs_selection
-from smart_solver.pipeline.job import answerable, check_answerable, hash_pictures, require_device, start_runner
-from smart_solver.presets import names_of
+from smart_solver.pipeline.answer_sets import note_data, runs_selection
+from smart_solver.pipeline.job import (
+    answerable,
+    check_answerable,
+    fill_features,
+    hash_pictures,
+    require_device,
+    start_runner,
+)
+from smart_solver.presets import flatten
 from smart_solver.puzzle import Prediction, Puzzle
 from smart_solver.runs import Run, open_run
 from smart_solver.runtime.files import user_path
 from smart_solver.solvers.provenance import current_answers
+from smart_solver.unused import refuse_unused_on
 
 if TYPE_CHECKING:
     from smart_solver.solvers.runner import Runner
@@ -37,35 +45,34 @@ def predict(
     devices: Devices = "configured",
 ) -> list[Prediction]:
     """Writes one line of JSON for each puzzle of the split. The scheme is by default the run's, on its own data."""
-    require_choice("scheme", scheme or "puzzle", get_args(Scheme))
-    require_replaceable(out := user_path(out), "predictions")
-    if scheme == "few-shot" and "data.scheme" not in names_of(overrides):  # So that data.shots applies.
-        overrides = [*overrides, "data.scheme=few-shot"]
+    out = user_path(out)
+    require_replaceable(out, "predictions")
+    if scheme:
+        overrides = [f"data.scheme={scheme}", *overrides]
     source, settings = open_run(run, overrides, also=PREDICT_TAKES)
-    puzzles, selection = puzzles_for(source, settings, data, split, scheme, names_of(overrides))
+    if scheme and scheme != settings.data.scheme:
+        raise InputError(f"data.scheme={settings.data.scheme} and --scheme {scheme} disagree")
+    puzzles, selection = _choose(source, settings, data, split)
+    refuse_unused_on(settings, puzzles)
     source, settings = open_run(run, overrides, source.is_test(puzzles), PREDICT_TAKES)
     return answer_with(source, settings, puzzles, out, devices, selection, data)
 
 
-def puzzles_for(
-    run: Run, settings: Settings, data: str | Path, split: str | None, scheme: Scheme | None, typed: set[str]
-) -> tuple[list[Puzzle], Selection]:
+def _choose(run: Run, settings: Settings, data: str | Path, split: str | None) -> tuple[list[Puzzle], Selection]:
     """The puzzles to answer, and how they were chosen. A solver that needs options gets those that have some.
 
-    A run splits its own data as in training. The `typed` settings hold for any data, and so do those of a `CONFIG`
-    that names none.
+    A run splits its own data as in training. Overrides hold for any data, and so does a `CONFIG` that names none.
     """
     named = settings.data.path
     is_named = not named or user_path(named).resolve() == user_path(data).resolve()
-    if "data.path" in typed and not is_named:
+    if "data.path" in settings.overridden and not is_named:
         raise InputError(f"data.path={named} would have no effect: --data names the puzzles")
-    puzzles, asked = read_puzzles(data), Selection.of(settings.data, settings.seed)
-    given = {name[len("data.") :]: getattr(asked, name[len("data.") :]) for name in typed if name.startswith(SELECTION)}
-    if scheme and given.setdefault("scheme", scheme) != scheme:
-        raise InputError(f"data.scheme={asked.scheme} and --scheme {scheme} disagree")
-    selection = asked.but(**given) if is_named else None
+    puzzles = read_puzzles(data)
+    names = [name for name in settings.overridden if name.startswith(SELECTION)]
+    given = {name.removeprefix("data."): flatten(settings)[name] for name in names}
+    selection = Selection.of(settings.data, settings.seed) if is_named else None
     if run.is_begun:
-        selection = runs_selection(run, run.settings(), puzzles, data)
+        selection = runs_selection(run, puzzles, data)
     if not selection or given.get("scheme", selection.scheme) != selection.scheme:
         selection = Selection(shots=settings.data.shots, seed=settings.seed)
     selection = selection.but(split=split, **given)
@@ -96,13 +103,11 @@ def answer_with(
     if not reuse:
         require_device(settings)
     keys = hash_pictures(puzzles, settings, devices)
-    if reuse and out and (stored := current_answers(out, source, settings, puzzles, keys)):
+    stored = current_answers(out, source, settings, puzzles, keys) if reuse and out else []
+    if stored:
         return stored
-
-    from smart_solver.pipeline.plan import announce_and_fill
-
     with start_runner(source, settings, devices, keys, puzzles) as runner:
-        announce_and_fill(runner.features, settings, runner.machine)
+        fill_features(runner.features, settings.cache.dir)
         return write_answers(runner, puzzles, out, selection, data) if out else runner.answer(puzzles)
 
 
@@ -117,7 +122,8 @@ def write_answers(
 
     The answers so far are kept in a hidden folder beside `out`, until none is lacking or has failed.
     """
-    run, journal = runner.run, out.with_name(f".{out.name}.partial")
+    run = runner.run
+    journal = out.with_name(f".{out.name}.partial")
     predictions = with_record(runner.answer(puzzles, journal), puzzles, selection, runner.features.keys)
     if runner.ranks.is_lead:
         if out.resolve() == run.predictions.resolve():

@@ -7,12 +7,12 @@ from pathlib import Path
 from smart_solver.changes import copy_settings
 from smart_solver.config import CacheSettings, ChatSettings, Settings, model_settings, served_chats
 from smart_solver.errors import InputError
-from smart_solver.presets import flatten, names_of
-from smart_solver.runs import BUNDLED, Run, members_of, open_run, with_members
+from smart_solver.presets import flatten
+from smart_solver.runs import BUNDLED, Run, members_of, open_run, settings_with_members
 from smart_solver.runtime import hub
-from smart_solver.runtime.files import atomic_folder, require_new_folder, user_path
+from smart_solver.runtime.files import atomic_folder, require_new_folder
 from smart_solver.solvers.provenance import require_same_base
-from smart_solver.unused import refusals
+from smart_solver.unused import refuse
 
 OPTIONAL_MODELS = ("solver.parts.vit", "solver.parts.t5", "solver.vision", "solver.entailment_model", "solver.teacher")
 """An export bundles these only if it answers with them. Otherwise one may still name a local folder."""
@@ -24,9 +24,9 @@ def export(run: str | Path, out: str | Path, overrides: Sequence[str] = (), merg
     With `merged`, the solver's adapter is added into its chat model, which is then a plain folder of transformers'.
     """
     source, settings = open_run(run, overrides, also=("data.redraw",))
-    require_new_folder(out := user_path(out))
-    for member, own in with_members(source, settings):
-        require_same_base(member, own)
+    out = require_new_folder(out)
+    require_same_base(source, settings)
+    for own in settings_with_members(settings):
         if served := served_chats(own):
             raise InputError(
                 f"an exported run can reach no server; it needs {served[0]}.server.url=null, "
@@ -42,10 +42,9 @@ def export(run: str | Path, out: str | Path, overrides: Sequence[str] = (), merg
 def export_adapter(run: str | Path, out: str | Path, overrides: Sequence[str] = ()) -> Path:
     """Copies a run's LoRA adapter, with its processor and model card, to a new folder that PEFT loads."""
     source, settings = open_run(run, overrides)
-    require_new_folder(out := user_path(out))
-    unused = dict.fromkeys(names_of(overrides), "an adapter is copied as it is, without settings")
-    if idle := refusals(settings, unused.keys() - {"solver.adapter", "solver.model", "cache.dir"}, unused):
-        raise InputError(*idle.values())
+    out = require_new_folder(out)
+    idle = settings.overridden - {"solver.adapter", "solver.model", "cache.dir"}
+    refuse(settings, idle, dict.fromkeys(idle, "an adapter is copied as it is, without settings"))
     adapter = _with_adapter(source, settings).adapter or ""
 
     from smart_solver.chat.adapters import adapter_folder
@@ -59,8 +58,8 @@ def export_adapter(run: str | Path, out: str | Path, overrides: Sequence[str] = 
 
 def _with_adapter(source: Run, settings: Settings) -> ChatSettings:
     """Changes the solver, in place, to one that names its adapter and has nothing to train."""
-    settings.solver = settings.solver.as_trained(source.folder)
-    if not (isinstance(chat := settings.solver, ChatSettings) and chat.adapter):
+    chat = settings.solver = settings.solver.as_trained(source.folder)
+    if not (isinstance(chat, ChatSettings) and chat.adapter):
         raise InputError(f"{source.folder}: it has no chat model with an adapter; a `finetune` preset trains one")
     return chat
 
@@ -72,9 +71,11 @@ def _merge(source: Run, settings: Settings, folder: Path) -> None:
     from smart_solver.chat.adapters import save_merged
 
     [role] = (role for role, setting in settings.solver.models().items() if setting.field == "model")
-    save_merged(chat, settings.precision, place := folder / f"{BUNDLED}{role}")
+    place = folder / f"{BUNDLED}{role}"
+    save_merged(chat, settings.precision, place)
     source.copy_trained_on(place)
-    chat.model, chat.adapter = str(place), None
+    chat.model = str(place)
+    chat.adapter = None
 
 
 def _export(source: Run, settings: Settings, folder: Path) -> None:
@@ -88,9 +89,14 @@ def _export(source: Run, settings: Settings, folder: Path) -> None:
         weights = source.chosen_weights(model, solver.uses_best_weights())
         shutil.copyfile(weights, folder / weights.name)
     for name in solver.files():
-        (shutil.copytree if (source.folder / name).is_dir() else shutil.copyfile)(source.folder / name, folder / name)
+        if (source.folder / name).is_dir():
+            shutil.copytree(source.folder / name, folder / name)
+        else:
+            shutil.copyfile(source.folder / name, folder / name)
     # Paths of the machine that trained it mean nothing on the next, but a need for a GPU does.
-    settings.data.path, settings.data.extra, settings.cache = None, [], CacheSettings()
+    settings.data.path = None
+    settings.data.extra = []
+    settings.cache = CacheSettings()
     settings.device = "cuda" if settings.device == "cuda" else "auto"
     values = flatten(settings)
     local = tuple(name for name in OPTIONAL_MODELS if Path(values.get(name) or "").is_absolute())
@@ -107,9 +113,12 @@ def _bundle_models(settings: Settings, folder: Path) -> None:
         for path, inside in ({} if is_in_place else hub.model_files(setting.get())).items():
             if setting.field == "adapter" and len(inside.parts) > 1:  # Trainers leave their checkpoints in there.
                 continue
-            (target := folder / bundled / inside).parent.mkdir(parents=True, exist_ok=True)
-            casts = setting.is_cast and settings.precision == "bf16" and path.suffix == ".safetensors"
-            (_copy_in_bf16 if casts else shutil.copyfile)(path, target)
+            target = folder / bundled / inside
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if setting.is_cast and settings.precision == "bf16" and path.suffix == ".safetensors":
+                _copy_in_bf16(path, target)
+            else:
+                shutil.copyfile(path, target)
         hub.note_hashes(folder / bundled)
         setting.set(bundled)
 

@@ -4,29 +4,33 @@ import copy
 import logging
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from smart_solver import migrations
-from smart_solver.changes import answering_hash, copy_settings, differences
+from smart_solver.changes import PLACEMENT, answering_hash, copy_settings, differences
 from smart_solver.chat.recipe import chat_recipe, chat_store
-from smart_solver.config import ChatSettings, Devices, Settings, chats_of
+from smart_solver.config import ChatSettings, Devices, Settings, chats_of, served_chats
 from smart_solver.data.mix import mix
 from smart_solver.data.practice.folder import practice_folder
 from smart_solver.data.splits import Splits
 from smart_solver.errors import InputError
 from smart_solver.evaluation.answers import read_answers, write_predictions
 from smart_solver.puzzle import Puzzle
-from smart_solver.runs import Run, check_members, member_ids, settings_with_members
+from smart_solver.runs import Run, settings_with_members
+from smart_solver.runtime.disk import require_room, size_text
 from smart_solver.runtime.files import user_path
-from smart_solver.runtime.fingerprints import data_fingerprint
+from smart_solver.runtime.fingerprints import split_hashes
 from smart_solver.runtime.hub import pin_models
 from smart_solver.runtime.picture_index import PictureKeys, index_pictures
 from smart_solver.runtime.processes import is_launched, is_lead
-from smart_solver.solvers.provenance import training_hashes
+from smart_solver.solvers.provenance import require_same_base, training_hashes
+from smart_solver.unused import refuse_unused_on
 
 if TYPE_CHECKING:
+    from smart_solver.features.store import FeatureStore
     from smart_solver.solvers.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -34,29 +38,42 @@ log = logging.getLogger(__name__)
 NAMED_WITH_ANSWERS = ("captions.server.url", "solver.server.url", "shuffle_control")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
-    """`settings` is a copy with full paths; `facts` are for the run's record; `keys` are the pictures' hashes.
+    """`splits` are what the solver learns from and answers, and `own` are the data's. `keys` are the pictures' hashes.
 
-    `own_train` and `own_val` are the data's splits, whatever the solver learns from. `models` are the
-    `training_hashes` that its weights are trained with.
+    `settings` is a copy with full paths. `leaks` are the extra puzzles that were removed.
     """
 
     settings: Settings
     splits: Splits
-    facts: dict[str, Any]
-    keys: PictureKeys
-    own_train: Sequence[Puzzle] = ()
-    own_val: Sequence[Puzzle] = ()
-    models: dict[str, str] = field(default_factory=dict)
+    own: Splits
+    leaks: list[dict[str, Any]]
+    keys: PictureKeys = field(default_factory=dict)
 
     @property
     def puzzles(self) -> list[Puzzle]:
         return [puzzle for part in self.splits for puzzle in part]
 
-    @property
-    def fingerprint(self) -> dict[str, str]:
-        return data_fingerprint(self.splits, self.keys)
+    @cached_property
+    def data_hashes(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for name, puzzles in zip(("training", "validation", "test"), self.splits, strict=True):
+            found |= split_hashes(name, puzzles, self.keys)
+        return found
+
+    def mismatches(self, run: Run) -> list[str]:
+        """How it differs from the job that began the run."""
+        if not run.is_begun:
+            return []
+        saved = run.settings()
+        free = (*PLACEMENT, "data.path", "data.extra", "shuffle_control")
+        found = differences(saved, self.settings, free, saved.solver.fixed_in_training())
+        if served_chats(saved) != served_chats(self.settings):
+            found.append("one takes its replies from a server, and the other does not")
+        recorded = run.record()["data"]
+        found += [f"the {part} differ" for part, value in self.data_hashes.items() if recorded.get(part) != value]
+        return found or run.changed_models(training_hashes(self.settings))
 
 
 def read_job(settings: Settings, run: Run | None = None) -> Job:
@@ -72,18 +89,20 @@ def read_job(settings: Settings, run: Run | None = None) -> Job:
         raise InputError("name the puzzles with data.path=PATH")
     splits, extra, leaks = mix(data, settings.seed, solver.answers_open)
     data.path = str(user_path(data.path).resolve())
-    splits = Splits(*answerable(settings, *splits))
-    own_train, own_val, _ = splits
-    splits = Splits(*solver.learns_from(splits.train + extra, splits.val, settings.seed), splits.test)
+    own = Splits(*answerable(settings, *splits))
+    splits = Splits(*solver.learns_from(own.train + extra, own.val, settings.seed), own.test)
     members = solver.member_runs()
     members[:] = (str(user_path(name).resolve()) if user_path(name).exists() else name for name in members)
     log.info("Puzzles: %d to train on, %d for validation, %d for the test.", *map(len, splits))
-    return Job(settings, splits, {"leaks": leaks}, {}, own_train, own_val)
+    return Job(settings, splits, own, leaks)
 
 
 def check_job(job: Job, will_answer: bool) -> None:
     """Refuses a job that cannot be trained, or answered, before anything heavy loads."""
-    settings, (train, val, test) = job.settings, job.splits
+    settings = job.settings
+    train, val, test = job.splits
+    if not will_answer:
+        test = []
     if settings.train.logger != "csv" and not find_spec(settings.train.logger):
         raise InputError(f"train.logger={settings.train.logger} needs its package: pip install {settings.train.logger}")
     if not train and settings.solver.weights():
@@ -91,13 +110,15 @@ def check_job(job: Job, will_answer: bool) -> None:
             f"{settings.data.path}: the {settings.data.scheme} scheme leaves no puzzles to train on; "
             "for puzzles of your own, set data.scheme=instance or data.scheme=all"
         )
-    if unanswered := next((puzzle for puzzle in train + val if puzzle.answer_text is None), None):
-        raise InputError(f"{settings.data.path}: training needs answers, and puzzle {unanswered.id} has none")
-    if settings.shuffle_control and will_answer and not all(puzzle.has_key for puzzle in test):
+    for puzzle in train + val:
+        if puzzle.answer_text is None:
+            raise InputError(f"{settings.data.path}: training needs answers, and puzzle {puzzle.id} has none")
+    if settings.shuffle_control and not all(puzzle.has_key for puzzle in test):
         raise InputError(f"{settings.data.path}: shuffle_control compares scores, and these puzzles lack their answers")
     _require_options(train + val, settings)
     settings.solver.check_training(train, val)
-    check_answerable(test if will_answer else (), settings)
+    check_answerable(test, settings)
+    refuse_unused_on(settings, test, val)
 
 
 def check_answerable(puzzles: Sequence[Puzzle], settings: Settings) -> None:
@@ -146,17 +167,13 @@ def hash_pictures(puzzles: Sequence[Puzzle], settings: Settings, devices: Device
 
 def load_and_check_job(settings: Settings, run: Run | None, devices: Devices, will_answer: bool) -> Job:
     """A checked job, with its pictures hashed and its models pinned."""
-    check_job(job := read_job(settings, run), will_answer)
+    job = read_job(settings, run)
+    check_job(job, will_answer)
     if not (run and run.is_trained(settings.solver)):
         require_device(settings)
-    return with_models(replace(job, keys=hash_pictures(job.puzzles, job.settings, devices)))
-
-
-def with_models(job: Job) -> Job:
-    """Pins its models. A solver that learns is bound to them."""
+    job.keys = hash_pictures(job.puzzles, job.settings, devices)
     pin_models(job.settings)
-    job.facts["members"] = member_ids(job.settings)
-    return replace(job, models=training_hashes(job.settings)) if job.settings.solver.weights() else job
+    return job
 
 
 @contextmanager
@@ -165,9 +182,9 @@ def lock_run(settings: Settings, run: Run, devices: Devices, will_answer: bool) 
     run.check_free()
     job = load_and_check_job(settings, run, devices, will_answer)
     with run.locked() if is_lead() else nullcontext():
-        check_members(run, job.settings)
-        if found := run.mismatches(job.settings, job.fingerprint, job.models):
+        if found := job.mismatches(run):
             raise InputError(f"{run.folder} holds another run; choose a new folder with --out", *found)
+        require_same_base(run, job.settings)
         if run.is_begun and is_lead():
             _adopt(run, job.settings)
         yield job
@@ -204,11 +221,32 @@ def start_runner(
     from smart_solver.training.batches import global_batch_size
 
     with closing(Runner(run, settings, devices)) as runner:
+        log.info("Working on %s.", runner.machine)
         settings.train.global_batch_size = global_batch_size(settings, runner.ranks)
         runner.features.use(keys, *splits)
         runner.check([puzzle for split in splits for puzzle in split])
         runner.ranks.barrier()  # Every rank has looked at the run's folder before the lead writes in it.
         yield runner
+
+
+def fill_features(features: "FeatureStore", cache_dir: str) -> None:
+    """Logs what the cache holds, and computes what it lacks. A job that cannot fit on the disk is refused."""
+    needed = 0
+    for feature in features:
+        missing = len(feature.missing)
+        total = len(feature.wanted)
+        size = missing * feature.bytes_each() if missing else 0
+        rest = f"; the other {missing:,} need about {size_text(size)}" if missing else ""
+        log.info(f"{feature.title}: {total - missing:,} of {total:,} pictures cached{rest}.")
+        needed += size
+    if features.captions:
+        if advice := features.captions.precision_advice():
+            log.warning(advice)
+        if others := len(features.pictures) - len(features.captions.wanted):
+            log.info(f"The other {others:,} pictures get no caption (captions.limit).")
+    if needed:
+        log.info("%s.", require_room("The cache", user_path(cache_dir), needed))
+    features.fill()
 
 
 def answerable(settings: Settings, *splits: list[Puzzle]) -> list[list[Puzzle]]:
@@ -222,6 +260,9 @@ def answerable(settings: Settings, *splits: list[Puzzle]) -> list[list[Puzzle]]:
 
 
 def _require_options(puzzles: Sequence[Puzzle], settings: Settings) -> None:
-    if not settings.solver.answers_open and (bare := next((puzzle for puzzle in puzzles if not puzzle.options), None)):
-        kind = settings.solver.kind
-        raise InputError(f"puzzle {bare.id} of {bare.source} has no options, and solver.kind={kind} needs some")
+    solver = settings.solver
+    for puzzle in puzzles:
+        if not (puzzle.options or solver.answers_open):
+            raise InputError(
+                f"puzzle {puzzle.id} of {puzzle.source} has no options, and solver.kind={solver.kind} needs some"
+            )

@@ -17,9 +17,10 @@ from smart_solver.errors import InputError
 from smart_solver.evaluation.asked import with_record
 from smart_solver.pipeline.job import check_answerable, require_device
 from smart_solver.puzzle import IN_PICTURE, Prediction, Puzzle
-from smart_solver.runs import open_run, with_members
+from smart_solver.runs import open_run, settings_with_members
 from smart_solver.runtime.files import user_path
 from smart_solver.runtime.picture_index import check_pictures
+from smart_solver.unused import refuse_unused_on
 
 if TYPE_CHECKING:
     from smart_solver.solvers.runner import Runner
@@ -34,13 +35,11 @@ class LoadedRun:
         if not isinstance(run, str | os.PathLike) or isinstance(overrides, str):
             raise InputError("expected a run's folder or a preset, and a list of key=value overrides")
         self.run, self.settings = open_run(run, overrides)
-        every = [own for _, own in with_members(self.run, self.settings)]
-        has_engine = any(chat.starts_engine for own in every for chat in chats_of(own))
+        every = settings_with_members(self.settings)
+        models = [model for own in every for model in model_settings(own).values() if model.field != "adapter"]
         # An engine fills the GPUs, so it cannot stay beside another model.
-        self._takes_turns = (
-            has_engine and sum(model.field != "adapter" for own in every for model in model_settings(own).values()) > 1
-        )
-        self._keeps_models = keeps_models and not self._takes_turns
+        self._takes_turns = len(models) > 1 and any(chat.starts_engine for own in every for chat in chats_of(own))
+        self._keeps_models = keeps_models
 
     def solve(self, picture: Picture, question: str = "", options: Sequence[str] = ()) -> Prediction:
         """Answers one puzzle. `choice` in the result indexes `options`."""
@@ -54,6 +53,8 @@ class LoadedRun:
             reads = self.settings.solver.answers_open
             checked = [_checked(puzzle, Path(folder, f"{number}.png"), reads) for number, puzzle in enumerate(puzzles)]
             check_answerable(checked, self.settings)
+            if not self._keeps_models:  # Or else a later call may have a use for a setting.
+                refuse_unused_on(self.settings, checked)
             require_device(self.settings)
             # Not through the cache's index, which would grow by a file at every call.
             keys = check_pictures(checked) if self.settings.data.opens_pictures else {}
@@ -78,7 +79,7 @@ class LoadedRun:
     def _runner(self) -> "Runner":
         from smart_solver.solvers.runner import Runner
 
-        return Runner(self.run, self.settings, keeps_models=self._keeps_models)
+        return Runner(self.run, self.settings, keeps_models=self._keeps_models and not self._takes_turns)
 
 
 def load(run: str | Path, overrides: Sequence[str] = ()) -> LoadedRun:
@@ -127,11 +128,14 @@ def _checked(puzzle: Puzzle, spare: Path, reads_pictures: bool) -> Puzzle:
     if not isinstance(puzzle, Puzzle):
         raise InputError(f"expected a Puzzle, and not {puzzle!r:.50}")
     picture: Any = puzzle.picture
+    question = puzzle.question
+    options = tuple(map(str, puzzle.options))
     try:
-        if not isinstance(puzzle.question, str):
+        if not isinstance(question, str):
             raise ValueError("the question must be text")
-        question = puzzle.question.strip() or (IN_PICTURE if reads_pictures and picture is not None else "")
-        check_text(question, options := tuple(map(str, puzzle.options)), may_be_open=True)
+        if reads_pictures and picture is not None and not question.strip():
+            question = IN_PICTURE
+        check_text(question.strip(), options, may_be_open=True)
         if isinstance(picture, Image.Image):
             upright = ImageOps.exif_transpose(picture)
             (upright if upright.mode.startswith("I;16") else upright.convert("RGBA")).save(spare, compress_level=1)
@@ -140,9 +144,4 @@ def _checked(puzzle: Puzzle, spare: Path, reads_pictures: bool) -> Puzzle:
             raise ValueError(f"the picture must be a path or a PIL image, and not a {type(picture).__name__}")
     except (OSError, ValueError) as error:
         raise InputError(f"puzzle {puzzle.id}: {error}") from error
-    return replace(
-        puzzle,
-        question=puzzle.question if puzzle.question.strip() else question,
-        options=options,
-        picture=picture and user_path(picture),
-    )
+    return replace(puzzle, question=question, options=options, picture=picture and user_path(picture))

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Sequence
 from importlib.util import find_spec
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from smart_solver.errors import InputError
 from smart_solver.pipeline.job import load_and_check_job, start_runner
 from smart_solver.puzzle import Puzzle
 from smart_solver.runs import Run
-from smart_solver.runtime.files import atomic_folder, require_new_folder, user_path
+from smart_solver.runtime.files import atomic_folder, require_new_folder
 from smart_solver.runtime.prefetch import prefetch_map
 from smart_solver.runtime.progress import progress_bar
 
@@ -24,7 +24,7 @@ GROUP_ROWS = 100
 
 def export_messages(settings: Settings, out: str | Path, devices: Devices = "configured") -> dict[str, int]:
     """Writes what a `finetune` preset would train on, and its held-out puzzles. Returns each split's size."""
-    require_new_folder(out := user_path(out))
+    out = require_new_folder(out)
     if not find_spec("datasets"):
         raise InputError("writing messages needs its package: pip install datasets")
     job = load_and_check_job(settings, None, devices, will_answer=False)
@@ -34,11 +34,11 @@ def export_messages(settings: Settings, out: str | Path, devices: Devices = "con
         solver.features.fill()
         splits = {name: withheld(own, settings.data.show) for name, own in zip(SPLITS, job.splits, strict=True) if own}
         found = {name: solver.conversations(puzzles, name == "train") for name, puzzles in splits.items()}
-        if solver.machine.ranks.is_lead:
+        if runner.ranks.is_lead:
             with atomic_folder(out) as folder:
                 for name, puzzles in splits.items():
                     _write_split(folder / f"{name}.parquet", puzzles, found[name])
-        solver.machine.ranks.barrier()
+        runner.ranks.barrier()
     return {name: len(puzzles) for name, puzzles in splits.items()}
 
 
@@ -50,9 +50,10 @@ def _write_split(path: Path, puzzles: Sequence[Puzzle], conversations: Sequence[
 
     text = Value("string")
     columns = {"id": text, "source": text, "images": List(Image()), "messages": List({"role": text, "content": text})}
-    schema, rows = Features(columns).arrow_schema, prefetch_map(_row, list(zip(puzzles, conversations, strict=True)))
+    schema = Features(columns).arrow_schema
+    rows = prefetch_map(_row, list(zip(puzzles, conversations, strict=True)))
     with ParquetWriter(path, schema) as file, progress_bar(f"Writing {path.name}", len(puzzles), "puzzles") as bar:
-        while group := list(islice(rows, GROUP_ROWS)):
+        for group in batched(rows, GROUP_ROWS):
             file.write_table(pyarrow.Table.from_pylist(group, schema))
             bar.update(len(group))
 
@@ -62,7 +63,8 @@ def _row(each: tuple[Puzzle, Sequence[Message]]) -> dict[str, Any]:
     puzzle, messages = each
     images = []
     for picture in (said.picture for said in messages if said.picture):
-        picture().save(png := io.BytesIO(), "PNG")
+        png = io.BytesIO()
+        picture().save(png, "PNG")
         images.append({"bytes": png.getvalue(), "path": None})
     said = [{"role": message.role, "content": as_text(message.text)} for message in messages]
     return {"id": as_text(puzzle.id), "source": as_text(puzzle.source), "images": images, "messages": said}

@@ -21,7 +21,7 @@ from smart_solver.evaluation.replies import Rule
 from smart_solver.evaluation.scope import Scope, scope_of
 from smart_solver.evaluation.scores import Score, Standing, standings
 from smart_solver.pipeline.answer_sets import (
-    Answers,
+    AnswerSource,
     Contenders,
     Data,
     Fields,
@@ -39,7 +39,7 @@ By = Literal["skill", "tag", "root", "puzzle"]
 
 @collector_paused()
 def score(
-    answers: Answers,
+    answers: AnswerSource,
     data: Data | None = None,
     split: str | None = None,
     scheme: Scheme | None = None,
@@ -57,7 +57,11 @@ def score(
 
 
 def score_texts(
-    answers: Answers, data: Data | None = None, split: str | None = None, scheme: Scheme | None = None, **reading: Any
+    answers: AnswerSource,
+    data: Data | None = None,
+    split: str | None = None,
+    scheme: Scheme | None = None,
+    **reading: Any,
 ) -> texts.TextScores:
     """BLEU, ROUGE-L and embedding similarity of rationales and open answers. This one loads an embedding model."""
     scope, [own] = load_answers([answers], data, split, scheme, **reading)

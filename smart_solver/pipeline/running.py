@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -19,6 +19,7 @@ from smart_solver.pipeline.answering import write_answers
 from smart_solver.pipeline.job import (
     Job,
     check_engines,
+    fill_features,
     hash_pictures,
     lock_run,
     note_answered,
@@ -30,17 +31,12 @@ from smart_solver.pipeline.reporting import read_control, write_results
 from smart_solver.puzzle import Puzzle
 from smart_solver.runs import Run
 from smart_solver.runtime.processes import is_lead
-from smart_solver.solvers.provenance import current_answers
+from smart_solver.solvers.provenance import current_answers, member_ids, training_hashes
 
 if TYPE_CHECKING:
     from smart_solver.solvers.runner import Runner
 
 log = logging.getLogger(__name__)
-
-NOTHING_TO_TRAIN = (
-    "Nothing to train: solver.kind=%s has no weights to learn. "
-    "The presets finetune-small and finetune train a chat model."
-)
 
 
 @dataclass(frozen=True)
@@ -51,6 +47,28 @@ class Outcome:
     settings: Settings
     score: Score | None
     control: dict[str, Control]
+
+
+def run(settings: Settings, out: str | Path, devices: Devices = "configured") -> Outcome:
+    """Every stage, skipping what is already done: features, training, answers, and then the score and report."""
+    target = Run(out)
+    with lock_run(settings, target, devices, will_answer=True) as job:
+        settings = job.settings
+        is_trained = target.is_trained(settings.solver)
+        lacking = lacking_answers(target, job)
+        if lacking:  # The captions' engine starts first of all, and checks then.
+            check_engines(settings, ["solver"])
+        if lacking or not is_trained:
+            splits = [job.splits.test] if is_trained else job.splits
+            with start_runner(target, settings, devices, job.keys, *splits) as runner:
+                fill_features(runner.features, settings.cache.dir)
+                if not is_trained:
+                    train_run(runner, job)
+                for file, puzzles in lacking.items():
+                    write_answers(runner, puzzles, file, Selection.of(settings.data, settings.seed), settings.data.path)
+        note_answered(target, settings)
+        score = write_results(target, settings.data.path) if job.splits.test else None
+        return Outcome(target, settings, score, read_control(target) if settings.shuffle_control else {})
 
 
 def caption(
@@ -67,12 +85,13 @@ def caption(
     keys = hash_pictures(job.puzzles, settings, devices)
 
     from smart_solver.features.store import FeatureStore
-    from smart_solver.pipeline.plan import announce_and_fill
     from smart_solver.runtime.machine import choose_machine
 
-    features = FeatureStore(settings, machine := choose_machine(settings, devices))
+    machine = choose_machine(settings, devices)
+    log.info("Working on %s.", machine)
+    features = FeatureStore(settings, machine)
     features.use(keys, *job.splits)
-    announce_and_fill(features, settings, machine)
+    fill_features(features, settings.cache.dir)
     return [feature.cache.folder for feature in features]
 
 
@@ -83,39 +102,21 @@ def train(
     devices: Devices = "configured",
 ) -> Run:
     """Trains the models that `out` lacks. A missing caption is an error that names `caption_command`, if given."""
-    with lock_run(settings, target := Run(out), devices, will_answer=False) as job:
-        if not job.settings.solver.weights():
-            log.warning(NOTHING_TO_TRAIN, job.settings.solver.kind)
+    target = Run(out)
+    with lock_run(settings, target, devices, will_answer=False) as job:
+        if not settings.solver.weights():
+            log.warning(
+                "Nothing to train: solver.kind=%s has no weights to learn. "
+                "The presets finetune-small and finetune train a chat model.",
+                settings.solver.kind,
+            )
         if not target.is_trained(job.settings.solver):
-            from smart_solver.pipeline.plan import announce_and_fill
-
             with start_runner(target, job.settings, devices, job.keys, job.splits.train, job.splits.val) as runner:
                 if caption_command:
                     runner.features.require_captions(caption_command)
-                announce_and_fill(runner.features, job.settings, runner.machine)
+                fill_features(runner.features, settings.cache.dir)
                 train_run(runner, job)
     return target
-
-
-def run(settings: Settings, out: str | Path, devices: Devices = "configured") -> Outcome:
-    """Every stage, skipping what is already done."""
-    with lock_run(settings, target := Run(out), devices, will_answer=True) as job:
-        settings, is_trained = job.settings, target.is_trained(job.settings.solver)
-        lacking = lacking_answers(target, job)
-        if lacking or not is_trained:
-            from smart_solver.pipeline.plan import announce_and_fill
-
-            if lacking:  # The captions' engine starts first of all, and checks then.
-                check_engines(settings, ["solver"])
-            splits = [job.splits.test] if is_trained else job.splits
-            with start_runner(target, settings, devices, job.keys, *splits) as runner:
-                announce_and_fill(runner.features, settings, runner.machine)
-                if not is_trained:
-                    train_run(runner, job)
-                for file, puzzles in lacking.items():
-                    write_answers(runner, puzzles, file, Selection.of(settings.data, settings.seed), settings.data.path)
-        note_answered(target, settings)
-        return conclude(target, job)
 
 
 def lacking_answers(run: Run, job: Job) -> dict[Path, list[Puzzle]]:
@@ -123,7 +124,8 @@ def lacking_answers(run: Run, job: Job) -> dict[Path, list[Puzzle]]:
     settings, test = job.settings, job.splits.test
     if run.predictions.exists() and not {each.id for each in read_answers(run.predictions)} <= {p.id for p in test}:
         raise InputError(f"{run.predictions}: these answer other puzzles than the run's test; move the file away")
-    wanted, control = {run.predictions: test}, run.control_answers("shuffled")
+    wanted = {run.predictions: test}
+    control = run.control_answers("shuffled")
     if settings.shuffle_control and settings.data.opens_pictures:
         wanted[control] = shuffled(test, settings.seed)
     is_trained = run.is_trained(settings.solver)
@@ -140,21 +142,19 @@ def train_run(runner: "Runner", job: Job) -> None:
     run, settings = runner.run, job.settings
     if untrained := run.untrained(settings.solver):
         log.info("To train: %s, at a global batch of %d.", " and ".join(untrained), settings.train.global_batch_size)
-    weights = shared_weights([puzzle.as_given for puzzle in job.own_train])
-    facts = job.facts | {"precision": runner.machine.precision, "option_weights": weights, "models": job.models}
     journal = run.folder / ".validation.partial"
-    with run.training(settings, job.fingerprint, facts) if is_lead() else nullcontext():
+    with ExitStack() as stack:
         if is_lead():
+            facts = {
+                "leaks": job.leaks,
+                "members": member_ids(settings),
+                "precision": runner.machine.precision,
+                "option_weights": shared_weights([puzzle.as_given for puzzle in job.own.train]),
+                "models": training_hashes(settings),
+            }
+            stack.enter_context(run.training(settings, job.data_hashes, facts))
             run.note_trained_on(job.splits.train, job.keys)
         runner.train(job.splits.train, job.splits.val, journal)
     if is_lead() and not run.provisional.exists():
         shutil.rmtree(journal, ignore_errors=True)
     runner.ranks.barrier()
-
-
-def conclude(target: Run, job: Job) -> Outcome:
-    """Scores the run's test predictions, and writes its submission, score and report."""
-    if not job.splits.test:
-        return Outcome(target, job.settings, None, {})
-    score = write_results(target, job.settings.data.path)
-    return Outcome(target, job.settings, score, read_control(target) if job.settings.shuffle_control else {})

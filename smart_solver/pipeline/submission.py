@@ -24,6 +24,7 @@ from smart_solver.puzzle import Prediction
 from smart_solver.runs import open_run
 from smart_solver.runtime.files import user_path
 from smart_solver.runtime.processes import LEADER_VARIABLE
+from smart_solver.unused import refuse_unused_on
 
 RESERVE_SECONDS = 3.0
 """Kept back from the budget, to stop the worker and write the file a last time."""
@@ -74,16 +75,18 @@ def submit(
     if not budget > 0:
         raise InputError(f"--budget {budget}: must be a number of seconds above 0")
     deadline = (started or time.time()) + budget - RESERVE_SECONDS
-    require_replaceable(out := user_path(out), "submission")
-    source, _ = open_run(run, overrides)
+    out = user_path(out)
+    require_replaceable(out, "submission")
+    source, settings = open_run(run, overrides)
     puzzles, faults = read_to_submit(data)
     if not any(puzzle.options for puzzle in puzzles):
         raise InputError(f"{data}: a submission holds letters, and these puzzles have no options; `run` answers them")
+    refuse_unused_on(settings, puzzles)
     guesses = guess({SHARED: migrations.option_weights(source.record())}, puzzles)
     result = Submission(guesses, ["guess"] * len(puzzles), list(faults))
-    earlier = read_answers(out) if out.exists() and out.stat().st_size else result.predictions
-    if [(each.id, each.choice) for each in earlier] == [(each.id, each.choice) for each in result.predictions]:
-        write_submission(out, result.predictions)
+    earlier = read_answers(out) if out.exists() and out.stat().st_size else guesses
+    if [(each.id, each.choice) for each in earlier] == [(each.id, each.choice) for each in guesses]:
+        write_submission(out, guesses)
         result.is_written = True
     orders = {
         "run": str(run),
@@ -143,7 +146,8 @@ def _listen(worker: subprocess.Popen[str], orders: dict[str, Any], inbox: queue.
         with worker.stdin:
             json.dump(orders, worker.stdin)
         for line in worker.stdout:
-            inbox.put(report := json.loads(line))
+            report = json.loads(line)
+            inbox.put(report)
             if report.keys() & {"finished", "failure"}:
                 return
     inbox.put({"failure": f"the process that runs the models ended with status {worker.wait()}"})

@@ -64,10 +64,11 @@ class Store:
         # An entry's number indexes the three columns, which take half the memory of a tuple for each.
         self._numbers: dict[bytes, int] = {}
         self._shards: list[Path] = []
-        self._starts, self._ends = array("q"), array("q")
+        self._starts = array("q")
+        self._ends = array("q")
         self._seen: set[Path] = set()
         self._unwritten: dict[bytes, bytes] = {}
-        self._is_swept = False
+        remove_temporary_files(self.folder, older_than=TEMPORARY_SECONDS)
         self.refresh()
 
     def refresh(self) -> None:
@@ -85,7 +86,8 @@ class Store:
 
     def read(self, keys: Sequence[bytes]) -> list[bytes]:
         """The values in the order of `keys`, opening each shard once."""
-        by_shard, values = defaultdict(list), {}
+        by_shard = defaultdict(list)
+        values = {}
         for key in keys:
             if key in self._unwritten:
                 values[key] = self._unwritten[key]
@@ -109,17 +111,25 @@ class Store:
         With `at_once`, they can be read when the call returns, and a log holds them meanwhile, so a kill loses none.
         """
         held: dict[bytes, bytes] = {}
-        held_bytes, since, log_file = 0, time.monotonic(), self._new_log()
+        held_bytes = 0
+        since = time.monotonic()
+        log_file = self.folder / f"{uuid.uuid4().hex}.log"
 
         def save() -> None:
-            nonlocal held_bytes, since, log_file
-            if self._save(held):
-                for key in held:
-                    self._unwritten.pop(key, None)
+            nonlocal held_bytes, since
+            try:
+                self._write_shard(held)
+            except (StageError, OSError) as error:
+                if _failures is None:
+                    raise
+                _failures.append(str(error))
+                self._unwritten |= held
+            else:
                 with suppress(OSError):
                     log_file.unlink()
             held.clear()
-            held_bytes, since, log_file = 0, time.monotonic(), self._new_log()
+            held_bytes = 0
+            since = time.monotonic()
 
         def add(entries: Mapping[bytes, bytes]) -> None:
             nonlocal held_bytes
@@ -131,28 +141,10 @@ class Store:
             if held_bytes >= SHARD_BYTES or time.monotonic() - since >= SHARD_SECONDS:
                 save()
 
-        if not self._is_swept:
-            remove_temporary_files(self.folder, older_than=TEMPORARY_SECONDS)
-            self._is_swept = True
         try:
             yield add
         finally:
             save()
-
-    def _new_log(self) -> Path:
-        return self.folder / f"{uuid.uuid4().hex}.log"
-
-    def _save(self, entries: Mapping[bytes, bytes]) -> bool:
-        """Whether they are on the disk."""
-        try:
-            self._write_shard(entries)
-        except (StageError, OSError) as error:
-            if _failures is None:
-                raise
-            _failures.append(str(error))
-            self._unwritten |= entries
-            return False
-        return True
 
     def _write_shard(self, entries: Mapping[bytes, bytes]) -> None:
         if not entries:
@@ -167,11 +159,14 @@ class Store:
         }
         write_atomically(shard, save(tensors))
         self._index(shard)
+        for key in entries:
+            self._unwritten.pop(key, None)
 
     def _index(self, shard: Path) -> None:
         self._seen.add(shard)
         with safe_open(shard, framework="numpy") as file:
-            keys, ends = file.get_tensor("keys").tobytes(), file.get_tensor("ends").tolist()
+            keys = file.get_tensor("keys").tobytes()
+            ends = file.get_tensor("ends").tolist()
         first = len(self._shards)
         self._shards += [shard] * len(ends)
         self._starts.extend([0, *ends[:-1]])

@@ -1,6 +1,7 @@
 """Reading a user's text file, and writing a file so that it is whole or absent."""
 
 import gzip
+import json
 import lzma
 import os
 import re
@@ -13,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
+from filelock import FileLock
 from safetensors import SafetensorError
 
 from smart_solver.errors import InputError, StageError
@@ -76,6 +78,10 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
+def write_json(path: Path, value: object) -> None:
+    write_atomically(path, json.dumps(value, indent=2) + "\n")
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Writes beside `path`, then renames, so that no reader meets half a file."""
@@ -99,8 +105,6 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
 
     What a killed job left half filled is removed by the next try.
     """
-    from filelock import FileLock
-
     temporary = unfinished_folder(folder)
     lock = temporary.with_suffix(".lock")
     try:
@@ -145,11 +149,13 @@ def remove_temporary_files(folder: Path, older_than: float = 0) -> None:
                 temporary.unlink()
 
 
-def require_new_folder(folder: Path) -> None:
-    """Refuses an output folder that holds anything, or that cannot be made."""
+def require_new_folder(out: str | Path) -> Path:
+    """The path of an output folder. One that holds anything, or that cannot be made, is refused."""
+    folder = user_path(out)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder}: exists and is not an empty folder, so it is left alone; choose another --out")
     require_writable(folder / "file")
+    return folder
 
 
 def require_writable(path: Path) -> None:

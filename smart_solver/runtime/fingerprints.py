@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -44,13 +44,12 @@ def content_hashes(puzzle: Puzzle, keys: PictureKeys) -> list[int]:
     return [int.from_bytes(digest(json.dumps(each).encode())[:8]) for each in facts]
 
 
-def data_fingerprint(splits: Iterable[Sequence[Puzzle]], keys: PictureKeys) -> dict[str, str]:
-    """A hash for each split's puzzles and one for its pictures, so that a message can name which changed."""
-    hashes: dict[str, str] = {}
-    for name, puzzles in zip(("training", "validation", "test"), splits, strict=True):
-        texts, pictures = hashlib.sha256(), hashlib.sha256()
-        for *text, picture in (facts_of(puzzle.as_given, keys) for puzzle in puzzles):
-            texts.update(json.dumps(text).encode())
-            pictures.update(f"{picture},".encode())
-        hashes |= {f"{name} puzzles": texts.hexdigest(), f"{name} pictures": pictures.hexdigest()}
-    return hashes
+def split_hashes(name: str, puzzles: Iterable[Puzzle], keys: PictureKeys) -> dict[str, str]:
+    """A hash of a split's puzzles and one of its pictures, so that a message can name which changed."""
+    texts = hashlib.sha256()
+    pictures = hashlib.sha256()
+    for puzzle in puzzles:
+        *text, picture = facts_of(puzzle.as_given, keys)
+        texts.update(json.dumps(text).encode())
+        pictures.update(f"{picture},".encode())
+    return {f"{name} puzzles": texts.hexdigest(), f"{name} pictures": pictures.hexdigest()}

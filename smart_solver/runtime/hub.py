@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -15,9 +16,9 @@ import huggingface_hub
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 
 from smart_solver.config import Quantize, Settings, model_settings
-from smart_solver.errors import InputError
+from smart_solver.errors import InputError, first_line
 from smart_solver.runtime.cache import Store, digest
-from smart_solver.runtime.files import user_path, write_atomically
+from smart_solver.runtime.files import user_path, write_json
 from smart_solver.runtime.picture_index import file_digest, file_stamp
 from smart_solver.runtime.prefetch import prefetch_map
 from smart_solver.runtime.timing import LOADING, timed
@@ -26,12 +27,14 @@ if TYPE_CHECKING:
     from smart_solver.runtime.machine import Machine
 
 NEEDED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "README.md", "LICENSE*", "*.npy", "non_lora*"]
-LOADED = re.compile(
-    r".*\.(safetensors|pth|model|jinja|index\.json)|pytorch_model.*|.*config\.json"
-    r"|(tokenizer|vocab|merges|special_tokens_map|added_tokens|chat_template)\.\w+",
-    re.IGNORECASE,
+LOADED = (
+    r"(?i)(?!\.)(.*\.(safetensors|pth|model|jinja|index\.json)|pytorch_model.*|.*config\.json"
+    r"|(tokenizer|vocab|merges|special_tokens_map|added_tokens|chat_template)\.\w+)"
 )
-"""The names of the files that a loader reads."""
+"""The names of the files that a loader reads. Notes and results in a model's folder are not among them."""
+COMMIT = re.compile(r"[\w./-]+@[0-9a-f]{40}")
+OLD_WEIGHTS = "pytorch_model*.bin"
+HUB_ERRORS = (EntryNotFoundError, HfHubHTTPError, HFValidationError, OSError)
 CONFIGS = ("config.json", "adapter_config.json")
 
 
@@ -40,7 +43,8 @@ def pin(model: str) -> str:
 
     A model already downloaded keeps its commit, or an edit to its card on the hub would orphan days of captions.
     """
-    if (path := user_path(model)).is_dir() or (is_pth(model) and path.is_file()):
+    path = user_path(model)
+    if path.is_dir() or (is_pth(model) and path.is_file()):
         return str(path.resolve())
     if is_pth(model):
         raise InputError(f"{model}: no such file")
@@ -48,8 +52,8 @@ def pin(model: str) -> str:
     known = (huggingface_hub.try_to_load_from_cache(name, config, revision=revision or None) for config in CONFIGS)
     try:
         config = next((path for path in known if isinstance(path, str)), None) or _download_config(name, revision)
-    except (EntryNotFoundError, HfHubHTTPError, HFValidationError, OSError) as error:
-        raise InputError(f"{model}: not a folder, and the hub did not serve it ({_reason(error)})") from error
+    except HUB_ERRORS as error:
+        raise InputError(f"{model}: not a folder, and the hub did not serve it ({first_line(error)})") from error
     return f"{name}@{Path(config).parent.name}"
 
 
@@ -70,41 +74,34 @@ def pin_models(settings: Settings) -> None:
         model.set(pin(model.get()))
 
 
-def fingerprint(model: str, cache_dir: str | Path) -> str:
-    """What stands for the model in a cache's recipe: its commit, or a hash of its files."""
-    place = Path(pinned := pin(model))
+def fingerprint(model: str, cache_dir: str | Path, names: str = ".*") -> str:
+    """What stands for the model in a cache's recipe: its commit, or a hash of its files that match `names`."""
+    pinned = model if COMMIT.fullmatch(model) else pin(model)  # A commit needs no hub.
+    place = Path(pinned)
     if not place.is_absolute():
         return pinned
-    return files_hash(_top_files(place), cache_dir, _noted_hashes(place))
-
-
-def weights_hash(model: str, cache_dir: str | Path) -> str:
-    """Like `fingerprint`, but notes and results in a folder leave it the same, and a commit needs no hub."""
-    pinned = model if re.fullmatch(r"[\w./-]+@[0-9a-f]{40}", model) else pin(model)
-    if not (place := Path(pinned)).is_absolute():
-        return pinned
-    files = [path for path in _top_files(place) if LOADED.fullmatch(path.name) and path.name[0] != "."]
+    files = [path for path in _top_files(place) if re.fullmatch(names, path.name)]
     return files_hash(files, cache_dir, _noted_hashes(place))
 
 
 def files_hash(files: Sequence[Path], cache_dir: str | Path, noted: Mapping[str, str]) -> str:
     """Of their content. A file is read only if its path, size or modification time is new to the cache."""
-    stamps, known = {path: file_stamp(path) for path in files}, Store(cache_dir, "model-files", {})
-    new = [path for path in files if stamps[path] not in known]
+    known = Store(cache_dir, "model-files", {})
+    stamps = {file_stamp(path): path for path in files}
 
-    def hashed(path: Path) -> bytes:
-        return bytes.fromhex(noted.get(_label(path), "")) or file_digest(path)
+    def hashed(stamp: bytes) -> tuple[bytes, bytes]:
+        path = stamps[stamp]
+        return stamp, bytes.fromhex(noted.get(_label(path), "")) or file_digest(path)
 
     with known.writer() as add:
-        add(dict(zip(map(stamps.__getitem__, new), prefetch_map(hashed, new), strict=True)))
-    return digest(b"".join(known.read(list(stamps.values())))).hex()
+        add(dict(prefetch_map(hashed, [stamp for stamp in stamps if stamp not in known])))
+    return digest(b"".join(known.read(list(stamps)))).hex()
 
 
 def note_hashes(model: Path) -> None:
     """Beside an exported model, so that a submission does not spend its minutes on hashing tens of gigabytes."""
-    files = _top_files(model)
-    hashes = {_label(path): found.hex() for path, found in zip(files, prefetch_map(file_digest, files), strict=True)}
-    write_atomically(_notes(model), json.dumps(hashes, indent=2))
+    hashes = dict(prefetch_map(lambda path: (_label(path), file_digest(path).hex()), _top_files(model)))
+    write_json(_notes(model), hashes)
 
 
 def _noted_hashes(model: Path) -> dict[str, str]:
@@ -127,30 +124,30 @@ def _top_files(model: Path) -> list[Path]:
     return sorted(path for path in model.iterdir() if path.is_file()) if model.is_dir() else [model]
 
 
-def model_files(model: str) -> dict[Path, Path]:
-    """The files that loading needs, each with its place inside the model. Those of a hub model are downloaded."""
-    place = Path(pinned := pin(model))
-    if place.is_file():
-        return {place: Path()}
-    if not place.is_dir():
-        name, _, revision = pinned.partition("@")
-        snapshot_download = huggingface_hub.snapshot_download
-        try:
-            place = Path(snapshot_download(name, revision=revision, allow_patterns=NEEDED, ignore_patterns="onnx/*"))
-            if not any(place.glob("*.safetensors")):
-                snapshot_download(name, revision=revision, allow_patterns="pytorch_model*.bin")
-        except (EntryNotFoundError, HfHubHTTPError, OSError) as error:
-            raise InputError(f"{model}: the hub did not serve it ({_reason(error)})") from error
-    needed = NEEDED if any(place.glob("*.safetensors")) else [*NEEDED, "pytorch_model*.bin"]
-    files = {path: path.relative_to(place) for pattern in needed for path in place.rglob(pattern)}
-    return {path: inside for path, inside in files.items() if not inside.parts[0].startswith((".", "onnx"))}
-
-
 def model_folder(model: str) -> Path:
     """Where the model's files are. Those of a hub model are downloaded."""
-    if (place := Path(pin(model))).is_absolute():
-        return place
-    return next(path.parent for path, inside in model_files(model).items() if len(inside.parts) == 1)
+    pinned = pin(model)
+    if Path(pinned).is_absolute():
+        return Path(pinned)
+    name, _, revision = pinned.partition("@")
+    download = partial(huggingface_hub.snapshot_download, name, revision=revision, ignore_patterns="onnx/*")
+    try:
+        folder = Path(download(allow_patterns=NEEDED))
+        if not any(folder.glob("*.safetensors")):
+            download(allow_patterns=OLD_WEIGHTS)
+    except HUB_ERRORS as error:
+        raise InputError(f"{model}: the hub did not serve it ({first_line(error)})") from error
+    return folder
+
+
+def model_files(model: str) -> dict[Path, Path]:
+    """The files that loading needs, each with its place inside the model."""
+    place = model_folder(model)
+    if place.is_file():
+        return {place: Path()}
+    needed = NEEDED if any(place.glob("*.safetensors")) else [*NEEDED, OLD_WEIGHTS]
+    files = {path: path.relative_to(place) for pattern in needed for path in place.rglob(pattern)}
+    return {path: inside for path, inside in files.items() if not inside.parts[0].startswith((".", "onnx"))}
 
 
 def import_bitsandbytes() -> None:
@@ -160,7 +157,8 @@ def import_bitsandbytes() -> None:
     turns off. Without the package `kernels` it fetches nothing.
     """
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    kernels, sys.modules["kernels"] = sys.modules.get("kernels"), ModuleType("kernels")
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = ModuleType("kernels")
     try:
         with suppress(ImportError):  # It is needed only to quantise, and transformers then asks for it.
             import_module("bitsandbytes")
@@ -195,7 +193,7 @@ def load(loader: Any, model: str, **options: Any) -> Any:
         with timed(LOADING):
             return loader.from_pretrained(name, revision=revision or "main", trust_remote_code=False, **options)
     except (OSError, ValueError) as error:
-        raise InputError(f"{model}: {loader.__name__} cannot load it ({_reason(error)})") from error
+        raise InputError(f"{model}: {loader.__name__} cannot load it ({first_line(error)})") from error
 
 
 def load_weights(loader: Any, model: str, **options: Any) -> Any:
@@ -214,7 +212,3 @@ def load_weights(loader: Any, model: str, **options: Any) -> Any:
     if network.device.type == "cpu":
         use_batched_products(network)
     return network
-
-
-def _reason(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

@@ -74,7 +74,8 @@ def end_with_leader() -> None:
 def become_rank(alarm: Callable[[], None]) -> None:
     """From now on this process is one rank of several. `alarm` tells the others that it has failed."""
     global _alarm
-    _alarm, print_traceback = alarm, sys.excepthook
+    _alarm = alarm
+    print_traceback = sys.excepthook
 
     def fail(*error: object) -> None:
         print_traceback(*error)  # type: ignore[arg-type]

@@ -1,11 +1,10 @@
 """Progress bars on standard error."""
 
-import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from tqdm import tqdm
 
@@ -33,15 +32,15 @@ def progress_bar(
     title: str, total: int | None, unit: str, done: int = 0, in_batches: bool = False
 ) -> Iterator[Progress]:
     """A `timed` stage with a bar. In a log file it is redrawn only twice a minute. Only the lead rank draws it."""
-    interval = 0.2 if sys.stderr.isatty() else 30
-    pace: dict[str, Any] = {"mininterval": interval, "maxinterval": 60, "smoothing": 0.05}
-    bar = tqdm(desc=title, total=total, initial=done, unit=f" {unit}", disable=not is_lead(), **pace)
+    bar = tqdm(
+        desc=title,
+        total=total,
+        initial=done,
+        unit=f" {unit}",
+        disable=not is_lead(),
+        mininterval=0.2 if sys.stderr.isatty() else 30,
+        maxinterval=60,
+        smoothing=0.05,
+    )
     with bar, timed(title, in_batches) as count:
         yield Progress(bar, count)
-
-
-class BarSafeHandler(logging.Handler):
-    """Writes log lines above a bar rather than through it."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(self.format(record), file=sys.stderr)

@@ -102,14 +102,15 @@ ALONE = Ranks()
 @cache
 def join_ranks(gpu: bool, devices: int) -> Ranks:
     """Joins the processes that torchrun, `fabric run` or srun started, or else repeats the command on `devices`."""
-    elastic, slurm = "TORCHELASTIC_RUN_ID" in os.environ, slurm_tasks() > 1
+    elastic = "TORCHELASTIC_RUN_ID" in os.environ
+    slurm = slurm_tasks() > 1
+    size = devices
     if elastic:
-        size, devices = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+        size = int(os.environ["WORLD_SIZE"])
+        devices = int(os.environ["LOCAL_WORLD_SIZE"])
     elif slurm:
         size = slurm_tasks()
         devices = size // int(os.environ.get("SLURM_STEP_NUM_NODES") or os.environ.get("SLURM_NNODES") or 1)
-    else:
-        size = devices
     if size == 1:
         return ALONE
     if gpu and devices > torch.cuda.device_count():
@@ -152,14 +153,17 @@ def _connect(gpu: bool, devices: int, size: int, environment: Any) -> Ranks:
     from lightning.fabric import Fabric
 
     quiet_lightning()
-    (hint := threading.Timer(CONNECT_SECONDS, log.warning, [NOT_CONNECTED])).daemon = True
+    hint = threading.Timer(CONNECT_SECONDS, log.warning, [NOT_CONNECTED])
+    hint.daemon = True
     hint.start()
     if os.environ.get("LT_CLI_USED") == "1":  # `fabric run` has chosen all of it.
         if (Fabric().device.type == "cuda") != gpu:
             raise InputError("`fabric run --accelerator` and the setting `device` disagree; set both alike")
     else:
-        shape: dict[str, Any] = {"devices": devices, "num_nodes": size // devices}
-        Fabric(accelerator="cuda" if gpu else "cpu", strategy="ddp", plugins=[environment], **shape).launch()
+        kind = "cuda" if gpu else "cpu"
+        Fabric(
+            accelerator=kind, strategy="ddp", devices=devices, num_nodes=size // devices, plugins=[environment]
+        ).launch()
     _end_together(distributed.group.WORLD.get_group_store())  # type: ignore[union-attr]
     group = distributed.new_group(backend="gloo", timeout=PATIENCE)
     hint.cancel()
@@ -189,7 +193,8 @@ def _end_together(store: Any) -> None:
         store.set(FAILED, str(distributed.get_rank()))
         linger()
 
-    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
     atexit.register(watcher.join)
     atexit.register(done.set)
     become_rank(alarm)

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,64 +22,59 @@ class Timing:
     cached_bytes: int = 0
     usage: Counter[str] = field(default_factory=Counter)
     """The `requests` that servers answered, with their `prompt_tokens` and `completion_tokens`."""
+    projected: float = 0
+    """The items that those of a sample stand for."""
 
 
 class Recorder:
-    """Charges every moment to the innermost stage that is open."""
+    """Charges every moment to the innermost stage that is open. An item that is done stands for `scale` items."""
 
     def __init__(self, memory: Callable[[], int]) -> None:
-        self.stages: dict[str, Timing] = {}
-        self._memory, self._since, self._open = memory, time.perf_counter(), list[Timing]()
-
-    def enter(self, title: str) -> Timing:
-        self.charge()
-        self._open.append(self.stages.setdefault(title, Timing()))
-        return self._open[-1]
-
-    def leave(self, timing: Timing) -> None:
-        self.charge()
-        del self._open[max(at for at, each in enumerate(self._open) if each is timing)]
+        self.memory = memory
+        self.timings: dict[str, Timing] = defaultdict(Timing)
+        self.open: list[str] = []  # The innermost comes first.
+        self.since = time.perf_counter()
+        self.scale = 0.0
 
     def charge(self) -> None:
         now = time.perf_counter()
-        if self._open:
-            self._open[-1].seconds += now - self._since
-        self._since = now
+        if self.open:
+            self.timings[self.open[0]].seconds += now - self.since
+        self.since = now
         self.sample_memory()
 
     def sample_memory(self) -> None:
-        used = self._memory()
-        for timing in list(self._open):
-            timing.peak_bytes = max(timing.peak_bytes, used)
+        used = self.memory()
+        for title in list(self.open):
+            self.timings[title].peak_bytes = max(self.timings[title].peak_bytes, used)
 
 
 _recorder: Recorder | None = None
 
 
 @contextmanager
-def recording(memory: Callable[[], int]) -> Iterator[dict[str, Timing]]:
-    """Yields the timings by title, which fill as the stages run. `memory` reads the bytes in use."""
+def recording(memory: Callable[[], int]) -> Iterator[Recorder]:
+    """The recorder's timings fill as the stages run. `memory` reads the bytes in use."""
     global _recorder
     _recorder = recorder = Recorder(memory)
-    stop = threading.Event()
 
     def watch() -> None:
-        while not stop.wait(0.05):
+        while _recorder is recorder:
             recorder.sample_memory()
+            time.sleep(0.05)
 
-    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    threading.Thread(target=watch, daemon=True).start()
     try:
-        yield recorder.stages
+        yield recorder
     finally:
         _recorder = None
-        stop.set()
-        watcher.join()
 
 
 def count_request(prompt_tokens: int, completion_tokens: int) -> None:
     """Charges a server's reply to the innermost stage."""
-    for timing in _recorder._open[-1:] if _recorder else ():
-        timing.usage.update(requests=1, prompt_tokens=prompt_tokens, completion_tokens=completion_tokens)
+    if _recorder and _recorder.open:
+        usage = _recorder.timings[_recorder.open[0]].usage
+        usage.update(requests=1, prompt_tokens=prompt_tokens, completion_tokens=completion_tokens)
 
 
 @contextmanager
@@ -88,15 +83,16 @@ def timed(title: str, in_batches: bool = False) -> Iterator[Callable[..., None]]
 
     If it works `in_batches`, each call is one batch.
     """
-    if not (recorder := _recorder):
-        yield lambda *_: None
-        return
-    timing = recorder.enter(title)
+    recorder = _recorder or Recorder(lambda: 0)  # Outside `recording`, the timing is thrown away.
+    timing = recorder.timings[title]
+    recorder.charge()
+    recorder.open.insert(0, title)
     last = timing.seconds
 
     def count(items: int, cached_bytes: int = 0) -> None:
         nonlocal last
         timing.items += items
+        timing.projected += items * recorder.scale
         timing.cached_bytes += cached_bytes
         if in_batches and items:
             recorder.charge()
@@ -106,4 +102,5 @@ def timed(title: str, in_batches: bool = False) -> Iterator[Callable[..., None]]
     try:
         yield count
     finally:
-        recorder.leave(timing)
+        recorder.charge()
+        recorder.open.remove(title)

@@ -2,7 +2,6 @@
 
 import math
 import time
-from dataclasses import replace
 from pathlib import Path
 
 from smart_solver.config import Devices, Settings, served_chats
@@ -29,16 +28,18 @@ def rehearse(
         raise InputError("--prices: expected two numbers from 0 up, for a million prompt and completion tokens")
     if prices and not _asks_a_server(settings):
         raise InputError("--prices would have no effect: this job asks no server")
-    started, run = started or time.time(), Run(out) if out else None
-    check_job(job := read_job(settings, run), will_answer=True)
+    started = started or time.time()
+    run = Run(out) if out else None
+    job = read_job(settings, run)
+    check_job(job, will_answer=True)
     known, unopened = peek_index(job.puzzles if job.settings.data.opens_pictures else [], job.settings.cache.dir)
     require_device(job.settings)
 
     from smart_solver.pipeline.rehearsal.trial import try_stages
 
     blank = {puzzle.picture for puzzle in job.puzzles if puzzle.text_only}
-    keys = {path: key for path, key in unopened.items() if path not in blank} | known
-    return try_stages(replace(job, keys=keys), unopened, run, devices, started, prices)
+    job.keys = {path: key for path, key in unopened.items() if path not in blank} | known
+    return try_stages(job, unopened, run, devices, started, prices)
 
 
 def _asks_a_server(settings: Settings) -> bool:

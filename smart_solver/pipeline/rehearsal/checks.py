@@ -4,7 +4,7 @@ import os
 import socket
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 
@@ -13,47 +13,50 @@ from torch import distributed
 
 from smart_solver.config import Settings, model_settings
 from smart_solver.errors import InputError, StageError
-from smart_solver.pipeline.job import Job
-from smart_solver.pipeline.rehearsal.forecast import Check, Work
+from smart_solver.pipeline.job import Job, check_engines
+from smart_solver.pipeline.rehearsal.forecast import Check, Rehearsal
 from smart_solver.runs import Run, settings_with_members
 from smart_solver.runtime import hub
 from smart_solver.runtime.disk import nearest_existing, require_room, size_text
 from smart_solver.runtime.files import user_path
 from smart_solver.runtime.machine import INSTALL, Machine, driver_version, has_bf16
 from smart_solver.runtime.prefetch import CORES
+from smart_solver.solvers.provenance import training_hashes
 
 CORES_FOR_A_GPU = 4
 """With fewer, decoding pictures leaves the card waiting."""
 REACH = timedelta(minutes=2)
 
 
-def check_machine(machine: Machine, folder: Path) -> list[Check]:
+def check_machine(job: Job, machine: Machine, folder: Path, unopened: int) -> list[Check]:
     """Every rank calls it. The lead has made `folder` beside the run's. What would stop the job raises an error."""
-    return [*_cards(machine), _ranks(machine, folder), _cores(machine)]
+    checks = [*_cards(machine), _ranks(machine, folder), _cores(machine)]
+    checks += [Check("Engine", line) for line in check_engines(job.settings)]
 
-
-def check_models(settings: Settings, machine: Machine) -> Check:
-    """Downloads what is not here yet, so that no forecast counts that."""
-    models = {model.get() for own in settings_with_members(settings) for model in model_settings(own).values()}
+    # The models are downloaded and hashed here, so that no forecast counts that.
+    models = {model.get() for own in settings_with_members(job.settings) for model in model_settings(own).values()}
     size = sum(path.stat().st_size for model in models for path in hub.model_files(model))
+    hub.pin_models(job.settings)
+    training_hashes(job.settings)
     machine.ranks.barrier()
-    return Check("Models", f"{len(models)} on this machine, in {size_text(size)}" if models else "none to load")
+    checks.append(Check("Models", f"{len(models)} on this machine, in {size_text(size)}" if models else "none to load"))
+
+    data = "{:,} puzzles to train on, {:,} for validation and {:,} for the test".format(*map(len, job.splits))
+    if unopened:
+        data += f"; {unopened:,} pictures are there, but not opened yet"
+    return [*checks, Check("Data", data)]
 
 
-def check_data(job: Job, unopened: int) -> Check:
-    counts = "{:,} puzzles to train on, {:,} for validation and {:,} for the test".format(*map(len, job.splits))
-    return Check("Data", counts + (f"; {unopened:,} pictures are there, but not opened yet" if unopened else ""))
-
-
-def check_disk(work: Sequence[Work], settings: Settings, run: Run) -> Iterator[Check]:
+def check_disk(result: Rehearsal, in_run: int, settings: Settings, run: Run) -> Iterator[Check]:
     """One for each folder that grows. Raises InputError if one lacks the room."""
-    cache, in_cache = user_path(settings.cache.dir), sum(each.cache_bytes for each in work)
-    if in_cache:
-        yield Check("Disk", require_room("The cache", cache, in_cache))
-    if in_run := sum(each.run_bytes for each in work):
+    cache = user_path(settings.cache.dir)
+    total = sum(stage.disk_bytes for stage in result.stages)
+    if total > in_run:
+        yield Check("Disk", require_room("The cache", cache, total - in_run))
+    if in_run:
         yield Check("Disk", require_room("The run", run.folder, in_run))
         if nearest_existing(cache).stat().st_dev == nearest_existing(run.folder).stat().st_dev:
-            require_room("The job", run.folder, in_cache + in_run)
+            require_room("The job", run.folder, total)
 
 
 def _cards(machine: Machine) -> Iterator[Check]:
@@ -65,7 +68,7 @@ def _cards(machine: Machine) -> Iterator[Check]:
     driver = ".".join(map(str, driver_version() or "?"))
     found = f"runs up to CUDA {driver}, and torch {torch.__version__} was built for CUDA {torch.version.cuda}"
     try:
-        (torch.ones(8, 8, device=machine.device) @ torch.ones(8, 8, device=machine.device)).sum().item()
+        torch.ones(8, 8, device=machine.device).matrix_power(2).sum().item()
     except RuntimeError as error:
         raise InputError(
             f"torch cannot compute on this card ({error}). The driver {found}. Try:\n  {INSTALL}"
@@ -85,16 +88,19 @@ def _ranks(machine: Machine, folder: Path) -> Check:
     ranks = machine.ranks
     if ranks.size == 1:
         return Check("Ranks", "one")
-    ones, began = torch.ones(2**22, device=machine.device), time.perf_counter()
+    ones = torch.ones(2**22, device=machine.device)
+    began = time.perf_counter()
     try:
         distributed.all_reduce(ones, async_op=True).wait(REACH)
     except RuntimeError as error:
         raise StageError(f"rank {ranks.rank} cannot reach the others ({error}); NCCL_DEBUG=INFO shows why") from error
     if not (ones == ranks.size).all():
         raise StageError("the ranks' sum of a tensor came out wrong; try NCCL_P2P_DISABLE=1")
-    seconds, hosts = time.perf_counter() - began, dict(ranks.all_gather((socket.gethostname(), folder.exists())))
-    if blind := [host for host, sees in hosts.items() if not sees]:
-        raise InputError(f"{blind[0]} does not see {folder.parent}; all nodes must share the run's folder")
+    seconds = time.perf_counter() - began
+    hosts = dict(ranks.all_gather((socket.gethostname(), folder.exists())))
+    for host, sees_folder in hosts.items():
+        if not sees_folder:
+            raise InputError(f"{host} does not see {folder.parent}; all nodes must share the run's folder")
     return Check("Ranks", f"{ranks.size} on {len(hosts)} machine(s) summed {size_text(ones.nbytes)} in {seconds:.1f} s")
 
 

@@ -2,32 +2,21 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
-from statistics import median_low
-from typing import TYPE_CHECKING, NamedTuple
+from statistics import fmean, median_low
+from typing import TYPE_CHECKING
 
-from smart_solver.config import Settings
 from smart_solver.runtime.timing import Timing
 
 if TYPE_CHECKING:
     from smart_solver.features.captions import Caption
-    from smart_solver.runtime.ranks import Ranks
 
 ONCE = "Starting, loading and saving"
 EXTRA = "Only in a rehearsal"
 """The title of work that the real job does not do."""
 SHOWN_CAPTIONS = 3
-
-
-class Work(NamedTuple):
-    """What is left of one stage, over all ranks, with the bytes that it adds to the cache and to the run's folder."""
-
-    items: int
-    cache_bytes: int = 0
-    run_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -45,21 +34,21 @@ Prices = tuple[float, float]
 class Usage:
     """What servers are asked. `cost` is None without prices, and where a server counts no tokens."""
 
-    requests: int = 0
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    cost: float | None = None
+    requests: int
+    prompt_tokens: int
+    completion_tokens: int
+    cost: float | None
 
     @classmethod
-    def of(cls, counts: Mapping[str, float], prices: Prices | None) -> "Usage":
-        usage = cls(*(round(counts.get(name, 0)) for name in ("requests", "prompt_tokens", "completion_tokens")))
-        if not prices or (usage.requests and not usage.prompt_tokens):
-            return usage
-        return replace(usage, cost=(usage.prompt_tokens * prices[0] + usage.completion_tokens * prices[1]) / 1e6)
+    def of(cls, counts: Counter[str], prices: Prices | None) -> "Usage":
+        requests, prompt, completion = (counts[name] for name in ("requests", "prompt_tokens", "completion_tokens"))
+        is_counted = prompt or not requests
+        cost = (prompt * prices[0] + completion * prices[1]) / 1e6 if prices and is_counted else None
+        return cls(requests, prompt, completion, cost)
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageForecast:
     """`items` are left to do, at `rate` a second over all ranks. `peak_bytes` is one device's.
 
     `rate` is None for what happens once, and where the sample gave the stage nothing to do.
@@ -71,7 +60,7 @@ class Stage:
     seconds: float
     peak_bytes: int
     disk_bytes: int
-    usage: Usage = Usage()
+    usage: Usage
 
 
 @dataclass(frozen=True)
@@ -83,84 +72,75 @@ class CaptionSample:
     three_pairs: float
     examples: list[dict[str, str]]
 
+    @classmethod
+    def of(cls, tried: Sequence["Caption | None"]) -> "CaptionSample | None":
+        captions = [caption for caption in tried if caption]
+        if not captions:
+            return None
+        return cls(
+            count=len(captions),
+            cut=fmean(caption.cut for caption in captions),
+            three_pairs=fmean(count_pairs(caption.pairs) >= 3 for caption in captions),
+            examples=[{"pairs": caption.pairs, "caption": caption.text} for caption in captions[:SHOWN_CAPTIONS]],
+        )
+
 
 @dataclass(frozen=True)
 class Rehearsal:
     """`seconds` and `usage` are the forecast for `run`. The rehearsal itself `took` so long, and `spent` so much."""
 
     seconds: float
-    stages: list[Stage]
-    checks: list[Check]
-    captions: CaptionSample | None
+    stages: list[StageForecast]
     took: float
     usage: Usage
     spent: Usage
-
-
-@contextmanager
-def scaled_work(
-    work: dict[str, Work], timings: Mapping[str, Timing], ranks: "Ranks", sample: int, total: int
-) -> Iterator[None]:
-    """Adds to `work` what the stages inside do for a `sample` of puzzles, scaled up to their `total`."""
-    before = {title: (timing.items, timing.cached_bytes) for title, timing in timings.items()}
-    yield
-    for earlier, later in ranks.all_gather((before, timings)):
-        for title, timing in later.items():
-            items, size = earlier.get(title, (0, 0))
-            items, size = timing.items - items, timing.cached_bytes - size
-            if items:
-                factor = total / max(1, sample) - (1 if size else 0)  # What the sample has cached is done.
-                so_far = work.get(title, Work(0))
-                work[title] = Work(so_far.items + round(items * factor), so_far.cache_bytes + round(size * factor))
+    checks: list[Check] = field(default_factory=list)
+    captions: CaptionSample | None = None
 
 
 def forecast(
-    work: Mapping[str, Work], ranks: Sequence[Mapping[str, Timing]], settings: Settings, took: float
-) -> list[Stage]:
-    """`ranks` holds each rank's timings, from a rehearsal that `took` so many seconds.
+    ranks: Sequence[Mapping[str, Timing]],
+    counts: Mapping[str, int],
+    trained: Mapping[str, int],
+    took: float,
+    prices: Prices | None = None,
+) -> Rehearsal:
+    """From each rank's timings by title, in a rehearsal that `took` so many seconds.
 
-    Whatever the items of the sample do not account for happens once, and takes as long in the real job.
+    `counts` has the items of the stages that can be counted, and the others are projected from the sample. `trained`
+    has the stages that train a model, with the bytes that they save. Whatever the sample's items do not account for
+    happens once, and takes as long in the real job.
     """
-    from smart_solver.training.stages import SAVE_SHARE, SAVING, training
-
-    lead, in_step = ranks[0], {SAVING, *map(training, settings.solver.weights())}
-    once = took - sum(timing.seconds for title, timing in lead.items() if title.startswith(EXTRA))
-    stages, checkpoints = [], 0
-    for title in sorted(work, key=lambda title: title in (SAVING, "Report")):
+    stages = []
+    once, once_peak = took, 0
+    total, spent = Counter[str](), Counter[str]()
+    for title in dict.fromkeys([*ranks[0], *counts]):
         timings = [rank.get(title, Timing()) for rank in ranks]
         rates = list(map(rate_of, timings))
-        rate = rates[0] if title in in_step else sum(rates)  # In training, every rank counts all the items.
-        if rates[0]:
+        rate = rates[0] if title in trained else sum(rates)  # In training, every rank counts all the items.
+        if title.startswith(EXTRA):
+            once -= timings[0].seconds
+        elif rates[0]:
             once -= timings[0].items / rates[0]
-        items = checkpoints if title == SAVING else work[title].items
-        if not items:
-            continue
-        peak, disk = max(timing.peak_bytes for timing in timings), work[title].cache_bytes + work[title].run_bytes
-        stages.append(Stage(title, items, rate or None, items / rate if rate else 0, peak, disk))
-        if title in in_step and (saves := rate_of(lead.get(SAVING, Timing()))):  # Checkpoints come by the clock.
-            every = settings.train.save_seconds and max(settings.train.save_seconds, 1 / saves / SAVE_SHARE)
-            steps = items // (settings.train.global_batch_size or 1)
-            checkpoints += min(steps, int(stages[-1].seconds / max(every, 1e-9)))
-    named = {stage.name for stage in stages}
-    peak = max((t.peak_bytes for rank in ranks for title, t in rank.items() if title not in named), default=0)
-    return [*stages, Stage(ONCE, 1, None, max(0, once), peak, 0)]
-
-
-def with_usage(
-    stages: Sequence[Stage], ranks: Sequence[Mapping[str, Timing]], prices: Prices | None
-) -> tuple[list[Stage], Usage, Usage]:
-    """The stages, each asking as much for an item as its sample did; their total; and all that the sample asked."""
-    found, total, spent = [], Counter[str](), Counter[str]()
-    for timing in (timing for rank in ranks for timing in rank.values()):
-        spent += timing.usage
-    for stage in stages:
-        timings = [rank.get(stage.name, Timing()) for rank in ranks]
         tried = max(1, sum(timing.items for timing in timings))
+        cached = sum(timing.cached_bytes for timing in timings)
+        peak = max(timing.peak_bytes for timing in timings)
         asked = sum((timing.usage for timing in timings), Counter[str]())
-        scaled = {name: round(count * stage.items / tried) for name, count in asked.items()}
-        found.append(replace(stage, usage=Usage.of(scaled, prices)))
-        total.update(scaled)
-    return found, Usage.of(total, prices), Usage.of(spent, prices)
+        spent += asked
+        items = counts.get(title, round(sum(timing.projected for timing in timings)))
+        if cached:  # What the sample has cached is done.
+            items -= tried
+        if items <= 0:
+            once_peak = max(once_peak, peak)
+            continue
+        usage = Counter({name: round(count * items / tried) for name, count in asked.items()})
+        total += usage
+        disk = trained.get(title, cached * items // tried)
+        seconds = items / rate if rate else 0
+        stages.append(StageForecast(title, items, rate or None, seconds, peak, disk, Usage.of(usage, prices)))
+    stages.append(StageForecast(ONCE, 1, None, max(0, once), once_peak, 0, Usage.of(Counter(), None)))
+    seconds = sum(stage.seconds for stage in stages)
+    return Rehearsal(seconds, stages, took, Usage.of(total, prices), Usage.of(spent, prices))
 
 
 def rate_of(timing: Timing) -> float:
@@ -170,17 +150,6 @@ def rate_of(timing: Timing) -> float:
     if size > 1 and len(full) > 1:
         return size / median_low(full)
     return timing.items / timing.seconds if timing.items else 0
-
-
-def summarise_captions(captions: Sequence["Caption"]) -> CaptionSample | None:
-    if not captions:
-        return None
-    return CaptionSample(
-        count=len(captions),
-        cut=sum(caption.cut for caption in captions) / len(captions),
-        three_pairs=sum(count_pairs(caption.pairs) >= 3 for caption in captions) / len(captions),
-        examples=[{"pairs": caption.pairs, "caption": caption.text} for caption in captions[:SHOWN_CAPTIONS]],
-    )
 
 
 def count_pairs(text: str) -> int:

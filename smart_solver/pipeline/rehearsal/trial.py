@@ -1,7 +1,9 @@
-"""Runs the job on a sample, in a folder that is then removed, and scales each stage up to the whole job."""
+"""Runs the job on a sample, in a folder that is then removed, and counts what each stage has left to do."""
 
 import copy
+import heapq
 import math
+import random
 import shutil
 import tempfile
 import time
@@ -10,44 +12,47 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 
 from smart_solver.chat.adapters import forget_orphans
+from smart_solver.chat.engines import concurrency_of
 from smart_solver.config import ChatSettings, Devices, Settings
 from smart_solver.data.experiments import withheld
 from smart_solver.data.splits import Splits
 from smart_solver.errors import StageError
 from smart_solver.evaluation.scores import score
 from smart_solver.features import vit
-from smart_solver.pipeline.job import Job, check_engines, with_models
-from smart_solver.pipeline.rehearsal.checks import check_data, check_disk, check_machine, check_models
-from smart_solver.pipeline.rehearsal.forecast import (
-    EXTRA,
-    CaptionSample,
-    Check,
-    Prices,
-    Rehearsal,
-    Work,
-    forecast,
-    scaled_work,
-    summarise_captions,
-    with_usage,
-)
-from smart_solver.pipeline.rehearsal.sample import Sample, draw_sample
+from smart_solver.pipeline.job import Job
+from smart_solver.pipeline.rehearsal.checks import check_disk, check_machine
+from smart_solver.pipeline.rehearsal.forecast import EXTRA, CaptionSample, Check, Prices, Rehearsal, forecast
 from smart_solver.pipeline.running import lacking_answers, train_run
 from smart_solver.puzzle import Detail, Puzzle
 from smart_solver.report.page import write_report
 from smart_solver.runs import Run
 from smart_solver.runtime.disk import nearest_existing
 from smart_solver.runtime.machine import choose_machine
-from smart_solver.runtime.picture_index import CHECKING, PictureKeys, index_pictures, indexed_keys
+from smart_solver.runtime.picture_index import CHECKING, PictureKeys, index_pictures
 from smart_solver.runtime.processes import on_failure
 from smart_solver.runtime.ranks import Ranks
-from smart_solver.runtime.timing import Timing, recording, timed
+from smart_solver.runtime.timing import Recorder, recording, timed
 from smart_solver.solvers.runner import ANSWERING, Runner
 from smart_solver.training import stages
 from smart_solver.training.batches import global_batch_size
+
+PART = 8
+"""Where the job is small, the sample is about one part in this many."""
+FEWEST = 8
+FEWEST_STEPS, MOST_STEPS = 2, 4
+
+
+class Sample(NamedTuple):
+    """`longest` is the test puzzle that is answered first. `puzzles` are all of them, and some more pictures."""
+
+    splits: Splits
+    longest: list[Puzzle]
+    puzzles: list[Puzzle]
 
 
 class TrialRun(Run):
@@ -75,105 +80,66 @@ def try_stages(
     machine = choose_machine(settings, devices, run.precision(settings) if run else None)
     ranks = machine.ranks
     settings.train.global_batch_size = global_batch_size(settings, ranks)
-    with _scratch(run, ranks) as folder, recording(machine.memory_in_use) as timings:
-        with timed(EXTRA):
-            checks = [*check_machine(machine, folder), *(Check("Engine", line) for line in check_engines(settings))]
-            checks += [check_models(settings, machine), check_data(job, len(unopened))]
-            job = with_models(job)
-            if run and (others := run.mismatches(settings, job.fingerprint, job.models)):
-                advice = f"{run.folder} holds another run ({others[0]}), so choose a new one"
-                checks.append(Check("Folder", advice, ok=False))
-            target = run if run and not others else Run(folder / "new")
-            whole = Runner(target, settings, ranks)
-            left = _left(whole, job)
-            sample = ranks.all_gather(draw_sample(left, whole))[0]
-        whole.check(job.puzzles)
+    with _scratch(run, ranks) as folder, recording(machine.memory_in_use) as recorder:
         trial = TrialRun(folder / "run")
-        work, captions = _play(sample, left, job, whole, trial, timings)
-
         with timed(EXTRA):
-            opened = indexed_keys(job.puzzles, settings.cache.dir) if unopened else {}
-            job, whole = replace(job, keys=job.keys | opened), Runner(target, settings, ranks)
-            work = {CHECKING: Work(len(unopened.keys() - opened.keys()))} | _with_counts(work, whole, job, trial)
-            checks += check_disk(list(work.values()), settings, target)
+            checks = check_machine(job, machine, folder, len(unopened))
+            if run and job.mismatches(run):
+                advice = f"{run.folder} holds another run ({job.mismatches(run)[0]}), so choose a new one"
+                checks.append(Check("Folder", advice, ok=False))
+                run = None
+            whole = Runner(run or Run(folder / "new"), settings, ranks)
+            left = _left(whole, job)
+            sample = ranks.all_gather(_draw_sample(left, whole))[0]
+        whole.check(job.puzzles)
+        counts = {feature.title: len(feature.missing) for feature in whole.features}
+        captions = _play(sample, left, job, whole, trial, recorder)
+
+        counts |= {ANSWERING: len(left.test), stages.SAVING: 0, "Report": len(job.splits.test)}
+        counts[CHECKING] = len(unopened.keys() - {puzzle.picture for puzzle in sample.puzzles})
+        if _keeps_replies(whole):
+            counts[ANSWERING] -= len({*sample.longest, *sample.splits.test})
+        run_bytes = {}
+        copies = stages.FINISHED_COPIES + stages.WORKING_COPIES
+        for name in settings.solver.weights():
+            training = stages.training(name)
+            counts[training] = counts[stages.validating(name)] = 0
+            if training in recorder.timings and name in whole.run.untrained(settings.solver):
+                own, held = (len(settings.solver.puzzles_of(name, split)) for split in (left.train, left.val))
+                steps = math.ceil(own / settings.train.global_batch_size)
+                epochs = settings.train.epochs - stages.steps_done(whole.run, name) / steps
+                counts[training] = round(own * epochs)
+                counts[stages.validating(name)] = held * math.ceil(epochs)
+                run_bytes[training] = copies * trial.weights(name).stat().st_size
+                copies = stages.FINISHED_COPIES  # The models train in turn.
     if ranks.is_lead:
         forget_orphans(settings.cache.dir)  # An engine was given the trial's adapter, merged into a copy of the model.
-    took = time.time() - started
+    result = forecast(ranks.all_gather(recorder.timings), counts, run_bytes, time.time() - started, prices)
+    checks += check_disk(result, sum(run_bytes.values()), settings, whole.run)
     if trial.loaded:
         checks.append(Check("Checkpoints", f"{trial.loaded} saved and loaded again"))
-    every = ranks.all_gather(timings)
-    found, usage, spent = with_usage(forecast(work, every, settings, took), every, prices)
-    return Rehearsal(sum(stage.seconds for stage in found), found, checks, captions, took, usage, spent)
-
-
-def _play(
-    sample: Sample, left: Splits, job: Job, whole: Runner, trial: Run, timings: dict[str, Timing]
-) -> tuple[dict[str, Work], CaptionSample | None]:
-    """The work that the sample met, scaled up to what is `left`, and some of its captions."""
-    (train, val, test), ranks = sample.splits, whole.ranks
-    is_trained = whole.run.is_trained(job.settings.solver)
-    settings = _trial_settings(job.settings, sample, left)
-    chosen = [replace(job.puzzles[0], picture=path) for paths in sample.pictures.values() for path in paths]
-    puzzles = [*chosen, *sample.longest, *train, *val, *test]
-    keys = index_pictures(puzzles if settings.data.opens_pictures else [], settings.cache.dir, ranks=ranks)
-    with closing(Runner(whole.run if is_trained else trial, settings, ranks)) as runner:
-        features = runner.features
-        features.use(keys, puzzles)
-        features.training_size = len(left.train) * job.settings.train.epochs
-        for feature, of_job in zip(features, whole.features, strict=True):
-            feature.job_size = len(of_job.missing) // ranks.size
-            if feature.wanted is not features.pictures:  # Under `captions.limit`, only those that the job wants.
-                feature.wanted = {keys[path]: path for path in sample.pictures[feature.title] if path in keys}
-        features.fill()
-        shown = features.captions.read(list(features.captions.wanted)) if features.captions else []
-
-        work: dict[str, Work] = {}
-        if not is_trained:
-            with scaled_work(work, timings, ranks, len(train + val), len(left.train + left.val)):
-                train_run(runner, replace(job, settings=settings, splits=sample.splits, keys=keys, own_train=()))
-        if test:
-            runner.answer(sample.longest * ranks.size, title=EXTRA)  # It also warms every rank up.
-            with scaled_work(work, timings, ranks, len(test), len(left.test)):
-                predictions = runner.answer(test, trial.folder / "journal")
-            if ranks.is_lead:
-                # A control asks a puzzle again, and a report has it once.
-                asked, answers = list({p.id: p for p in test}.values()), list({p.id: p for p in predictions}.values())
-                result = score(asked, answers) if all(puzzle.has_key for puzzle in asked) else None
-                write_report(trial.report, "Rehearsal", asked, answers, result, trial.curves(), {})
-    return work, summarise_captions([caption for caption in shown if caption])
-
-
-def _trial_settings(settings: Settings, sample: Sample, left: Splits) -> Settings:
-    settings, train = copy.deepcopy(settings), sample.splits.train
-    # A checkpoint needs three steps. The first is saved at once, and its cost keeps the next far off.
-    fewest = min((len(settings.solver.puzzles_of(name, train)) for name in settings.solver.weights()), default=1)
-    epochs = math.ceil(3 / math.ceil(max(1, fewest) / (settings.train.global_batch_size or 1)))
-    settings.train = replace(settings.train, epochs=epochs, save_seconds=1e-9, logger="csv")
-    # As large a part of its ViT tokens finds no room, and is computed in every epoch, as of the job's.
-    spent, free = vit.disk_budget(settings.cache)
-    part = sum(map(len, sample.splits)) / max(1, sum(map(len, left)))
-    settings.cache.vit_gb = (spent + free * min(1, part)) / 1e9
-    return settings
+    return replace(result, checks=checks, captions=captions)
 
 
 def _left(runner: Runner, job: Job) -> Splits:
     """The puzzles that `run` has yet to train on, validate on and answer. The runner is told them."""
     asked = [puzzle for puzzles in lacking_answers(runner.run, job).values() for puzzle in puzzles]
-    is_trained = runner.run.is_trained(job.settings.solver)
-    if is_trained:
-        runner.features.use(job.keys, job.splits.test if asked else [])
-    else:
-        runner.features.use(job.keys, *job.splits)
-    if is_trained or not job.settings.solver.files():
-        asked = _without_cached_replies(runner, asked)
-    return Splits([], [], asked) if is_trained else job.splits._replace(test=asked)
+    left = job.splits
+    if runner.run.is_trained(job.settings.solver):
+        left = Splits([], [], left.test if asked else [])
+    runner.features.use(job.keys, *left)
+    return left._replace(test=_without_cached_replies(runner, asked) if _keeps_replies(runner) else asked)
+
+
+def _keeps_replies(runner: Runner) -> bool:
+    """Whether it is a chat model that will answer as it does now."""
+    solver = runner.settings.solver
+    return isinstance(solver, ChatSettings) and (runner.run.is_trained(solver) or not solver.files())
 
 
 def _without_cached_replies(runner: Runner, puzzles: Sequence[Puzzle]) -> list[Puzzle]:
-    """A chat model is asked every puzzle with no tokens to spend, which leaves those that the cache cannot answer."""
+    """The model is asked every puzzle with no tokens to spend, which leaves those that the cache cannot answer."""
     settings = copy.deepcopy(runner.settings)
-    if not isinstance(settings.solver, ChatSettings):
-        return list(puzzles)
     vars(settings.solver).update(token_cap=0, failure_limit=1)
     solver = type(runner.solver)(runner.run, settings, runner.machine, runner.features)
     uncaptioned = runner.features.captions.missing if runner.features.captions else {}
@@ -183,25 +149,103 @@ def _without_cached_replies(runner: Runner, puzzles: Sequence[Puzzle]) -> list[P
     return [puzzle for puzzle in puzzles if puzzle not in cached]
 
 
-def _with_counts(scaled: dict[str, Work], runner: Runner, job: Job, trial: Run) -> dict[str, Work]:
-    """Every stage in order. One whose items can be counted gets that count in place of the `scaled` one."""
-    left, run, settings = _left(runner, job), runner.run, job.settings
-    work = {}
+def _draw_sample(left: Splits, runner: Runner) -> Sample:
+    """It is unseeded, so earlier rehearsals have not cached it."""
+    settings, solver = runner.settings, runner.settings.solver
+    left = Splits(*(random.sample(split, len(split)) for split in left))
+    step = settings.train.global_batch_size or 1
+    train = [] if solver.weights() else left.train
+    val = []
+    for name in solver.weights() if left.train else ():
+        own, held = (solver.puzzles_of(name, split) for split in (left.train, left.val))
+        count = step * min(MOST_STEPS, max(FEWEST_STEPS, len(own) * settings.train.epochs // (PART * step)))
+        train += [*_typical(own, count), max(own, key=_length)]
+        val += _typical(held, max(2, math.ceil(len(held) * count / len(own))))
+
+    at_once = getattr(solver, "batch_size", 16)
+    if isinstance(solver, ChatSettings) and solver.is_served and left.test:
+        at_once = concurrency_of(solver, settings)
+    longest = heapq.nlargest(1, left.test, key=_length)
+    others = [puzzle for puzzle in left.test if puzzle not in longest]  # Its replies will come from the cache.
+    test = _typical(others or longest, _size(len(left.test), 2 * at_once, runner))
+
+    puzzles = [*longest, *train, *val, *test]
+    used = set(map(runner.features.caption_key, puzzles))
     for feature in runner.features:
-        missing = len(feature.missing)
-        work[feature.title] = Work(missing, cache_bytes=missing and missing * feature.bytes_each())
-    work |= scaled
-    copies, epochs = stages.FINISHED_COPIES + stages.WORKING_COPIES, settings.train.epochs
-    for name in settings.solver.weights():
-        training, validating = stages.training(name), stages.validating(name)
-        work[training] = work[validating] = Work(0)
-        if training in scaled and name in run.untrained(settings.solver):
-            own, held = (len(settings.solver.puzzles_of(name, puzzles)) for puzzles in (left.train, left.val))
-            done = stages.steps_done(run, name) / math.ceil(own / (settings.train.global_batch_size or 1))
-            work[training] = Work(round(own * (epochs - done)), run_bytes=copies * trial.weights(name).stat().st_size)
-            work[validating] = Work(held * (epochs - int(done)))
-            copies = stages.FINISHED_COPIES  # The models train in turn.
-    return work | {ANSWERING: Work(len(left.test)), "Report": Work(len(job.splits.test))}
+        missing = feature.missing
+        # One batch, or three where a batch is so small that warming up would be much of it.
+        count = _size(len(missing), feature.batch_size * (1 if feature.batch_size > 16 else 3), runner)
+        for key in sorted(missing, key=lambda key: (key not in used, random.random()))[:count]:
+            puzzles.append(
+                Puzzle(source="", id=str(missing[key]), group="", question="", options=(), picture=missing[key])
+            )
+            used.add(key)
+    return Sample(Splits(list(dict.fromkeys(train)), list(dict.fromkeys(val)), test), longest, puzzles)
+
+
+def _size(total: int, each_rank: int, runner: Runner) -> int:
+    """A CPU's time follows the items, so a small job gets a small sample. On a GPU a part batch costs a whole one."""
+    return min(each_rank * runner.ranks.size, total if runner.machine.is_gpu else max(FEWEST, total // PART))
+
+
+def _typical(puzzles: Sequence[Puzzle], count: int) -> list[Puzzle]:
+    """Near the mean length, so that their batch has as little padding as the job's sorted ones."""
+    drawn = puzzles[: max(256, 8 * count)]
+    mean = sum(map(_length, drawn)) / max(1, len(drawn))
+    return heapq.nsmallest(count, drawn, key=lambda puzzle: abs(_length(puzzle) - mean))
+
+
+def _length(puzzle: Puzzle) -> int:
+    return sum(map(len, (puzzle.context, puzzle.question, puzzle.rationale, *puzzle.options)))
+
+
+def _play(
+    sample: Sample, left: Splits, job: Job, whole: Runner, trial: Run, recorder: Recorder
+) -> CaptionSample | None:
+    """Does to the sample what `run` would do to the puzzles that are `left`."""
+    train, val, test = sample.splits
+    ranks = whole.ranks
+    settings = _trial_settings(job.settings, sample.splits, left)
+    is_trained = whole.run.is_trained(settings.solver)
+    keys = index_pictures(sample.puzzles if settings.data.opens_pictures else [], settings.cache.dir, ranks=ranks)
+    with closing(Runner(whole.run if is_trained else trial, settings, ranks)) as runner:
+        features = runner.features
+        features.use(keys, sample.puzzles)
+        features.training_size = len(left.train) * job.settings.train.epochs
+        for feature, of_job in zip(features, whole.features, strict=True):
+            feature.job_size = len(of_job.missing) // ranks.size
+            feature.wanted = {
+                key: path for key, path in features.pictures.items() if job.keys.get(path) in of_job.wanted
+            }
+        features.fill()
+        if not is_trained:
+            recorder.scale = len(left.train + left.val) / max(1, len(train + val))
+            train_run(runner, Job(settings, sample.splits, sample.splits, [], keys))
+        if test:
+            recorder.scale = 0
+            runner.answer(sample.longest * ranks.size, title=EXTRA)  # It also warms every rank up.
+            recorder.scale = len(left.test) / len(test)
+            predictions = runner.answer(test, trial.folder / "journal")
+            if ranks.is_lead:
+                # A control asks a puzzle again, and a report has it once.
+                asked = list({puzzle.id: puzzle for puzzle in test}.values())
+                answers = list({answer.id: answer for answer in predictions}.values())
+                result = score(asked, answers) if all(puzzle.has_key for puzzle in asked) else None
+                write_report(trial.report, "Rehearsal", asked, answers, result, trial.curves(), {})
+        return CaptionSample.of(features.captions.read(list(features.captions.wanted))) if features.captions else None
+
+
+def _trial_settings(settings: Settings, sample: Splits, left: Splits) -> Settings:
+    settings = copy.deepcopy(settings)
+    # A checkpoint needs three steps. The first is saved at once, and its cost keeps the next far off.
+    fewest = min((len(settings.solver.puzzles_of(name, sample.train)) for name in settings.solver.weights()), default=1)
+    epochs = math.ceil(3 / math.ceil(max(1, fewest) / (settings.train.global_batch_size or 1)))
+    settings.train = replace(settings.train, epochs=epochs, save_seconds=1e-9, logger="csv")
+    # As large a part of its ViT tokens finds no room, and is computed in every epoch, as of the job's.
+    spent, free = vit.disk_budget(settings.cache)
+    part = sum(map(len, sample)) / max(1, sum(map(len, left)))
+    settings.cache.vit_gb = (spent + free * part) / 1e9
+    return settings
 
 
 @contextmanager

@@ -81,6 +81,10 @@ class EnigmaSettings(T5Settings):
             found["solver.entailment_model"] = "it needs solver.rationales and solver.write_rationales"
         return found
 
+    def unused_on(self, settings: Settings, val: Sequence[Puzzle], test: Sequence[Puzzle]) -> Unused:
+        """For `train.patience`, some training puzzles stand in for validation puzzles."""
+        return {} if settings.train.patience else super().unused_on(settings, val, test)
+
     def puzzles_of(self, model: str, puzzles: Sequence[Puzzle]) -> list[Puzzle]:
         return [puzzle for puzzle in puzzles if model == "answer" or puzzle.rationale or self.write_rationales]
 

@@ -115,6 +115,14 @@ class ReasonerSettings(ChatSettings, SolverSettings):
             found["precision"] = "the server at solver.server.url has loaded its model already"
         return found
 
+    def unused_on(self, settings: Settings, val: Sequence[Puzzle], test: Sequence[Puzzle]) -> Unused:
+        found = super().unused_on(settings, val, test)
+        only_chooses = test and "options" in settings.data.show and all(puzzle.options for puzzle in test)
+        is_turned_off = settings.overridden & {"solver.mode", "solver.max_tokens"} == {"solver.mode"}
+        if self.mode == "direct" and only_chooses and not (self.is_served or is_turned_off):
+            found["solver.max_tokens"] = "in this process a direct choice needs no reply; it needs solver.mode=reason"
+        return found
+
     def check_puzzles(self, puzzles: Sequence[Puzzle]) -> None:
         if self.tools and puzzles:
             from smart_solver.chat.tool.sandbox import require_sandbox
