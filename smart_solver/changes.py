@@ -52,7 +52,8 @@ def answering_hash(settings: Settings) -> str:
     """
     first = flatten(Settings(solver=type(settings.solver)())) | EARLIER_DEFAULTS
     models = [*(model.get() for model in model_settings(settings).values()), settings.solver.member_runs()]
-    unused, found = unused_settings(settings), {"solver.kind": settings.solver.kind}
+    unused = unused_settings(settings)
+    found = {"solver.kind": settings.solver.kind}
     for name, value in flatten(settings).items():
         is_elsewhere = value in models or name.startswith((*PLACEMENT, "train.", "data.", "shuffle_control"))
         counts = not is_elsewhere or name.endswith((*SERVING, "data.crop", "data.show"))
@@ -79,7 +80,8 @@ def inference_overrides(settings: Settings) -> tuple[str, ...]:
 
 def differences(saved: Settings, asked: Settings, free: tuple[str, ...], fixed: Collection[str] = ()) -> list[str]:
     """A line for each setting in use that differs, unless its name starts with one of `free` and is none of `fixed`."""
-    before, unused = flatten(saved), unused_settings(asked)
+    before = flatten(saved)
+    unused = unused_settings(asked)
     return [
         f"{name} is {before.get(name)} there, and {value} here"
         for name, value in flatten(asked).items()

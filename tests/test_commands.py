@@ -8,7 +8,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from smart_solver.cli.solve import show_solution
+from smart_solver.cli.jobs import show_solution
 from smart_solver.puzzle import Prediction
 from smart_solver.runtime import hub
 from tests.checks import SCRIPTS, assert_same_answers, python

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from smart_solver.cli import data, jobs, rehearse, results, sharing, solve
+from smart_solver.cli import data, jobs, results, sharing
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -25,7 +25,7 @@ def main(
 
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Models": [jobs.run, rehearse.rehearse, jobs.caption, jobs.train, jobs.export, jobs.submit, solve.solve],
+    "Models": [jobs.run, jobs.rehearse, jobs.caption, jobs.train, jobs.export, jobs.submit, jobs.solve],
     "Results": [results.predict, results.score, results.report, results.compare, results.ablate],
     "Data": [
         *(data.check, data.import_, data.leaks, data.practice),

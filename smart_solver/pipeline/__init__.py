@@ -5,10 +5,8 @@ Modules that load torch are imported late: bad input is refused before that wait
 
 from smart_solver.data.importers.importer import import_set
 from smart_solver.pipeline.ablation import Ablation, ablate
-from smart_solver.pipeline.answering import predict
-from smart_solver.pipeline.exporting import export, export_adapter
-from smart_solver.pipeline.loading import LoadedRun, answer, load, solve, solve_each
-from smart_solver.pipeline.messages import export_messages
+from smart_solver.pipeline.answering import LoadedRun, answer, load, predict, solve, solve_each
+from smart_solver.pipeline.exporting import export, export_adapter, export_messages
 from smart_solver.pipeline.puzzles import check, check_options, leaks, practice, read_puzzles
 from smart_solver.pipeline.rehearsal import rehearse
 from smart_solver.pipeline.rehearsal.forecast import Rehearsal

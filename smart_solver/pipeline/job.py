@@ -194,14 +194,14 @@ def _adopt(run: Run, settings: Settings) -> None:
     """Saves a change in how its model is served, so that the run names what will have answered."""
     saved = run.settings([f"cache.dir={settings.cache.dir}"])
     before = answering_hash(saved)
-    if before == answering_hash(settings):
-        return
-    if isinstance(saved.solver, ChatSettings) and saved.solver.is_served:  # Its cached replies are the old way's.
-        chat_store("replies", chat_recipe(saved.solver, saved, ""), saved.solver, settings.cache.dir)
-    for file in run.answer_files():
-        write_predictions(file, migrations.with_fingerprint(read_answers(file), {"settings": before}))
-    run.forget_results()
-    run.write_settings(settings)
+    if before != answering_hash(settings):
+        # What an earlier release stored does not say how it was served, so it is claimed for the saved settings.
+        if isinstance(saved.solver, ChatSettings) and saved.solver.is_served:
+            chat_store("replies", chat_recipe(saved.solver, saved, ""), saved.solver, settings.cache.dir)
+        for file in run.answer_files():
+            write_predictions(file, migrations.with_fingerprint(read_answers(file), {"settings": before}))
+        run.forget_results()
+        run.write_settings(settings)
 
 
 def note_answered(run: Run, settings: Settings) -> None:

@@ -1,6 +1,6 @@
 """The worker behind `submit`: answers every puzzle cheaply, then again with SAM tokens, then with captions too.
 
-It reads its orders from standard input, and reports on standard output. It may be killed at any moment.
+Its one argument is JSON, and it reports on standard output. It may be killed at any moment.
 """
 
 import json
@@ -31,7 +31,8 @@ MOST_FAILURES = 8
 
 def improve(run: str, data: str, overrides: Sequence[str], deadline: float, report: Report) -> None:
     """`deadline` is by `time.time`."""
-    (source, settings), (puzzles, _) = open_run(run, overrides), read_to_submit(data)
+    source, settings = open_run(run, overrides)
+    puzzles, _ = read_to_submit(data)
     faults: Faults = {}
     with cache.best_effort() as unwritten, closing(Runner(source, settings)) as runner:
         keys = index_pictures(puzzles if settings.data.opens_pictures else [], settings.cache.dir, faults)
@@ -50,15 +51,16 @@ def improve(run: str, data: str, overrides: Sequence[str], deadline: float, repo
 
 def _usable(runner: Runner, puzzles: Sequence[Puzzle], report: Report) -> dict[int, Puzzle]:
     """By position, those that the solver takes. The others keep their guess."""
-    usable, problems = dict(enumerate(puzzles)), []
+    usable = {}
+    problems = []
     for position, puzzle in enumerate(puzzles):
         try:
             for each in (runner, *runner.members):
                 check_puzzles([puzzle], each.settings)
             runner.check([puzzle])
+            usable[position] = puzzle
         except InputError as error:
             problems.append(str(error))
-            del usable[position]
             report({"declined": position})
     if not usable:
         raise InputError(*problems[:1])
@@ -71,13 +73,14 @@ def _pass(
     runner: Runner, puzzles: dict[int, Puzzle], detail: Detail, deadline: float, report: Report
 ) -> dict[int, Puzzle]:
     """Returns the puzzles that did not fail. After an error the rest are tried in halves, to find its cause."""
-    waiting, failures, has_answered = [list(puzzles)], dict[int, Exception](), False
+    waiting = [list(puzzles)]
+    failures = {}
+    answered = set()
     while waiting:
-        positions, answered = waiting.pop(), set()
+        positions = waiting.pop()
         try:
             for at, prediction in runner.improve([puzzles[position] for position in positions], detail, deadline):
                 answered.add(positions[at])
-                has_answered = True
                 if prediction.choice is not None:  # Or else the answer before it stands.
                     report({"position": positions[at], "prediction": to_line(prediction), "detail": detail.name})
                 elif not prediction.has_failed:
@@ -91,12 +94,12 @@ def _pass(
             report({"fault": f"puzzle {puzzles[rest[0]].id}: {error}. It keeps its earlier answer."})
             report({"declined": rest[0]})
             causes = {runner.features.key(puzzles[position]) or position for position in failures}
-            if len(causes) == MOST_FAILURES and not has_answered:
+            if len(causes) == MOST_FAILURES and not answered:
                 raise
         finally:
             free_memory()
     runner.features.unload()
-    if len(failures) > 1 and not has_answered:
+    if len(failures) > 1 and not answered:
         raise failures.popitem()[1]
     return {position: puzzle for position, puzzle in puzzles.items() if position not in failures}
 
@@ -110,9 +113,9 @@ def _main() -> None:
         print(json.dumps(message), file=channel)
 
     try:
-        orders = json.load(sys.stdin)
-        SOLVERS.update(orders.pop("solvers"))  # The program that called `submit` may have added its own.
-        improve(**orders, report=report)
+        solvers, run, data, overrides, deadline = json.loads(sys.argv[1])
+        SOLVERS.update(solvers)  # The program that called `submit` may have added its own.
+        improve(run, data, overrides, deadline, report)
     except (InputError, StageError, OSError) as error:
         report({"failure": str(error), "refused": isinstance(error, InputError)})
     else:

@@ -8,8 +8,8 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Generator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from smart_solver.unused import refuse_unused_on
 
 RESERVE_SECONDS = 3.0
 """Kept back from the budget, to stop the worker and write the file a last time."""
+POLL_SECONDS = 0.1
 
 
 @dataclass
@@ -53,11 +54,24 @@ class Submission:
     def counts(self) -> Counter[str]:
         return Counter(self.passes)
 
-    @property
-    def is_answered(self) -> bool:
-        """Whether no guess is left that a model will replace."""
+    def take(self, report: dict[str, Any]) -> None:
+        """Adds one of the worker's reports."""
+        if "prediction" in report:
+            self.predictions[report["position"]] = from_line(report["prediction"])
+            self.passes[report["position"]] = report["detail"].lower()
+        elif "declined" in report:
+            self.declined.add(report["declined"])
+        elif "fault" not in report:
+            vars(self).update(report)
+        elif report["fault"] not in self.faults:
+            self.faults.append(report["fault"])
+
+    def save(self, out: Path) -> None:
+        """Earlier answers in `out` stay until no guess is left that a model will replace."""
         guesses = {position for position, name in enumerate(self.passes) if name == "guess"}
-        return len(guesses) < len(self.passes) and guesses <= self.declined
+        if self.is_written or (len(guesses) < len(self.passes) and guesses <= self.declined):
+            write_submission(out, self.predictions)
+            self.is_written = True
 
 
 def submit(
@@ -85,69 +99,36 @@ def submit(
     guesses = guess({SHARED: migrations.option_weights(source.record())}, puzzles)
     result = Submission(guesses, ["guess"] * len(puzzles), list(faults))
     earlier = read_answers(out) if out.exists() and out.stat().st_size else guesses
-    if [(each.id, each.choice) for each in earlier] == [(each.id, each.choice) for each in guesses]:
-        write_submission(out, guesses)
-        result.is_written = True
-    orders = {
-        "run": str(run),
-        "data": str(data),
-        "overrides": list(overrides),
-        "deadline": deadline,
-        "solvers": SOLVERS,
-    }
-    with closing(_reports(orders, deadline)) as batches:
-        for reports in batches:
-            for report in reports:
-                _take(report, result)
-            if result.is_written or result.is_answered:
-                write_submission(out, result.predictions)
-                result.is_written = True
+    result.is_written = [(each.id, each.choice) for each in earlier] == [(each.id, each.choice) for each in guesses]
+    result.save(out)
+    if time.time() < deadline:
+        _improve(result, out, [SOLVERS, str(run), str(data), list(overrides), deadline], deadline)
     return result
 
 
-def _take(report: dict[str, Any], result: Submission) -> None:
-    if "prediction" in report:
-        result.predictions[report["position"]] = from_line(report["prediction"])
-        result.passes[report["position"]] = report["detail"].lower()
-    elif "declined" in report:
-        result.declined.add(report["declined"])
-    elif "fault" in report:
-        if report["fault"] not in result.faults:
-            result.faults.append(report["fault"])
-    else:
-        vars(result).update(report)
-
-
-def _reports(orders: dict[str, Any], deadline: float) -> Generator[list[dict[str, Any]]]:
-    """What the worker has reported since the last time, until it ends or the deadline comes."""
-    if time.time() >= deadline:
-        return
+def _improve(result: Submission, out: Path, orders: list[Any], deadline: float) -> None:
+    """Starts the worker, and saves its answers as they come, until it ends or the deadline does."""
     environment = os.environ | {LEADER_VARIABLE: str(os.getpid()), "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-P", "-m", "smart_solver.pipeline.passes"]
-    worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
+    command = [sys.executable, "-P", "-m", "smart_solver.pipeline.passes", json.dumps(orders)]
+    worker = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
     inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(worker, orders, inbox), daemon=True).start()
+
+    def listen() -> None:
+        assert worker.stdout
+        with suppress(ValueError), worker.stdout:  # It may be killed in the middle of a line.
+            for line in worker.stdout:
+                inbox.put(json.loads(line))
+        inbox.put({"failure": f"the process that runs the models ended with status {worker.wait()}"})
+
+    threading.Thread(target=listen, daemon=True).start()
     try:
-        while (left := deadline - time.time()) > 0:
+        while time.time() < deadline and not (result.finished or result.failure):
             with suppress(queue.Empty):
-                reports = [inbox.get(timeout=min(left, 60)), *(inbox.get() for _ in range(inbox.qsize()))]
-                yield reports
-                if reports[-1].keys() & {"finished", "failure"}:
-                    return
+                result.take(inbox.get(timeout=POLL_SECONDS))
+                if inbox.empty():
+                    result.save(out)
     finally:
         worker.kill()
+        result.save(out)
         with suppress(subprocess.TimeoutExpired):
             worker.wait(RESERVE_SECONDS / 3)
-
-
-def _listen(worker: subprocess.Popen[str], orders: dict[str, Any], inbox: queue.SimpleQueue[dict[str, Any]]) -> None:
-    assert worker.stdin and worker.stdout
-    with suppress(OSError, ValueError), worker.stdout:  # It may be killed in the middle of a line.
-        with worker.stdin:
-            json.dump(orders, worker.stdin)
-        for line in worker.stdout:
-            report = json.loads(line)
-            inbox.put(report)
-            if report.keys() & {"finished", "failure"}:
-                return
-    inbox.put({"failure": f"the process that runs the models ended with status {worker.wait()}"})

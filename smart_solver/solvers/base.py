@@ -26,7 +26,10 @@ class Solver[Config: SolverSettings](ABC):
     """`predict` may leave out the puzzles that it still waits for at this `time.time`."""
 
     def __init__(self, run: Run, settings: Settings, machine: Machine, features: FeatureStore) -> None:
-        self.run, self.settings, self.machine, self.features = run, settings, machine, features
+        self.run = run
+        self.settings = settings
+        self.machine = machine
+        self.features = features
         self.config = cast(Config, settings.solver)
 
     def train(self, train: Sequence[Puzzle], val: Sequence[Puzzle]) -> None:

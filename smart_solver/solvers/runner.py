@@ -41,7 +41,8 @@ class Runner:
         self, run: Run, settings: Settings, devices: Devices | Ranks = "single", keeps_models: bool = False
     ) -> None:
         require_same_base(run, settings)
-        self.run, self.settings = run, settings
+        self.run = run
+        self.settings = settings
         self.machine = choose_machine(settings, devices, run.precision(settings))
         self.ranks = self.machine.ranks
         self.features = FeatureStore(settings, self.machine, keeps_models)
@@ -149,15 +150,16 @@ class Runner:
         self, puzzles: Sequence[Puzzle], positions: Sequence[int], folder: Path, title: str
     ) -> dict[int, Prediction]:
         made_by = self.ranks.all_gather(fingerprint(self.run, self.settings, puzzles, self.features.keys))[0]
-        journal, keys = Store(folder, "answers", made_by), {at: digest(b"%d" % at) for at in positions}
-        known = [position for position in positions if keys[position] in journal]
-        lines = dict(zip(known, journal.read([keys[position] for position in known]), strict=True))
+        journal = Store(folder, "answers", made_by)
+        keys = {at: digest(b"%d" % at) for at in positions}
+        known = {at: key for at, key in keys.items() if key in journal}
+        lines = dict(zip(known, journal.read(list(known.values())), strict=True))
         with journal.writer(at_once=True) as add:
-            for position, prediction in self._with_progress(puzzles, [at for at in keys if at not in lines], title):
-                lines[position] = to_line(prediction).encode()
+            for at, prediction in self._with_progress(puzzles, [at for at in keys if at not in known], title):
+                lines[at] = to_line(prediction).encode()
                 if not prediction.has_failed:
-                    add({keys[position]: lines[position]})
-        return {position: replace(from_line(line.decode()), made_by=made_by) for position, line in lines.items()}
+                    add({keys[at]: lines[at]})
+        return {at: replace(from_line(line.decode()), made_by=made_by) for at, line in lines.items()}
 
     def _ask_members(self, puzzles: Sequence[Puzzle], journal: Path | None, title: str) -> None:
         self.features.member_answers.clear()
@@ -190,13 +192,15 @@ class Runner:
         keys = [self.features.caption_key(puzzle) or b"" for puzzle in puzzles]
         wanted = [at for at, key in enumerate(keys) if key in feature.wanted]
         wanted.sort(key=lambda at: -puzzles[at].weight)
-        waiting, size = [at for at in wanted if keys[at] not in feature.cache], FIRST_ROUND
+        waiting = [at for at in wanted if keys[at] not in feature.cache]
         if cached := [at for at in wanted if keys[at] in feature.cache]:
             yield cached
         if waiting:
             feature.compute({})  # Loads the model off the first round's clock.
+        size = FIRST_ROUND
         while waiting:
-            began, ready, waiting = time.time(), waiting[:size], waiting[size:]
+            began = time.time()
+            ready, waiting = waiting[:size], waiting[size:]
             fill(feature.cache, {keys[at]: feature.wanted[keys[at]] for at in ready}, feature.title, feature.compute)
             yield ready
             fitting = 0.9 * (deadline - time.time()) * size / max(time.time() - began, 1e-3)
