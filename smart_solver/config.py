@@ -143,7 +143,8 @@ class ChatSettings:
 
     def chat_problems(self) -> Iterator[str]:
         """Where these settings contradict each other."""
-        server, name = self.server, self.section
+        server = self.server
+        name = self.section
         # The address is saved with the run, so it may hold no password or query. Nor is it echoed.
         if server.url is not None and not _is_address(server.url):
             yield f"{name}.server.url: expected http(s)://HOST:PORT/v1; a key goes in {KEY_VARIABLE}"
@@ -162,7 +163,8 @@ class ChatSettings:
 
     def unused_by_chat(self) -> Unused:
         """Those that belong to another place than the one where the model runs."""
-        name, server = self.section, self.server
+        name = self.section
+        server = self.server
         if not self.is_served:
             needs = f"it needs {name}.server.url or {name}.server.engine; in this process, see {name}.batch_size"
             return {f"{name}.server.": needs, f"{name}.server.url": "", f"{name}.server.engine": ""}

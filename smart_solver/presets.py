@@ -280,7 +280,8 @@ def _out_of_range(settings: Settings) -> Iterator[str]:
 
 
 def _contradictions(settings: Settings) -> Iterator[str]:
-    solver, sam = settings.solver, settings.sam
+    solver = settings.solver
+    sam = settings.sam
     if settings.data.fold >= (settings.data.folds or 1):
         yield f"data.fold={settings.data.fold}: folds are numbered from 0, and data.folds is {settings.data.folds}"
     if settings.data.folds and settings.data.scheme not in FOLD_SCHEMES:

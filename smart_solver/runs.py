@@ -299,7 +299,13 @@ class Run:
             self.checkpoint(model).unlink(missing_ok=True)
 
     def load_weights(self, model: str, best: bool = False) -> dict[str, "Tensor"]:
-        return load_tensors(self.chosen_weights(model, best))
+        from safetensors.torch import load_file
+
+        path = self.chosen_weights(model, best)
+        try:
+            return load_file(path)
+        except SafetensorError as error:
+            raise InputError(f"{path}: damaged ({error}); delete it and train again") from error
 
 
 class UntrainedRun(Run):
@@ -317,16 +323,6 @@ class UntrainedRun(Run):
 
     def settings(self, overrides: Sequence[str] = ()) -> Settings:
         return load_settings(self._config, overrides)
-
-
-def load_tensors(path: Path) -> dict[str, "Tensor"]:
-    """A file that training wrote."""
-    from safetensors.torch import load_file
-
-    try:
-        return load_file(path)
-    except SafetensorError as error:
-        raise InputError(f"{path}: damaged ({error}); delete it and train again") from error
 
 
 def open_run(

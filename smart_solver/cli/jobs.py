@@ -163,7 +163,8 @@ PASSES = {
 
 
 def show_outcome(outcome: Outcome) -> None:
-    run, settings = outcome.run, outcome.settings
+    run = outcome.run
+    settings = outcome.settings
     if outcome.control:
         _show_control(outcome.control)
     if outcome.score:
@@ -234,7 +235,9 @@ def show_rehearsal(result: Rehearsal) -> None:
 def _show_usage(result: Rehearsal) -> None:
     def row(name: str, usage: Usage) -> list[str]:
         counts = (f"{count:,}" for count in (usage.requests, usage.prompt_tokens, usage.completion_tokens))
-        return [name, *counts, "-" if usage.cost is None else f"{usage.cost:,.{2 if usage.cost >= 1 else 4}f}"]
+        if usage.cost is None:
+            return [name, *counts, "-"]
+        return [name, *counts, f"{usage.cost:,.2f}" if usage.cost >= 1 else f"{usage.cost:.4f}"]
 
     rows = [row(each.name, each.usage) for each in result.stages if each.usage.requests]
     rows += [row("All that `run` has left", result.usage), row("Spent by this rehearsal", result.spent)]

@@ -186,13 +186,15 @@ def _compared(
     settings = jobs[0].settings
     path = settings.data.path or ""
     everything = read_puzzles(path)
-    scopes, guesses = [], []
+    scopes = []
+    guesses = []
     for job in jobs:
         if own := getattr(job.own, split):
             selection = Selection.of(job.settings.data, settings.seed, split)
             scopes.append(scope_of(own, everything, path, selection, settings.cache.dir))
             guesses += scopes[-1].guesses(own)
-    fixed_roots, subset = scopes[0].fixed_roots, scopes[0].subset
+    fixed_roots = scopes[0].fixed_roots
+    subset = scopes[0].subset
     if settings.data.folds and any(scope.subset for scope in scopes):
         subset = f"{len(puzzles):,} of the data's {len(everything):,} puzzles"
     standings = compare([puzzle.as_given for puzzle in puzzles], answers, fixed_roots, subset)

@@ -224,7 +224,8 @@ def _open_all(answers: Contenders, fields: Fields) -> list[AnswerSet]:
     files = [name for name, each in named if not isinstance(each, str | PathLike) or not user_path(each).is_dir()]
     typed = _fields_by_file(fields, files)
     shared = parse_fields(typed[Path()], FIELDS)
-    sets, lacking = [], []
+    sets = []
+    lacking = []
     for name, each in named:
         own = parse_fields(typed[Path(name)], FIELDS)
         # Its own kind of answer replaces the others' kind.

@@ -79,7 +79,8 @@ class Job:
 def read_job(settings: Settings, run: Run | None = None) -> Job:
     """The puzzles, with no picture opened yet. A `run` that is begun keeps the defaults that it was begun with."""
     settings = copy.deepcopy(settings)
-    data, solver = settings.data, settings.solver
+    data = settings.data
+    solver = settings.solver
     if run and run.is_begun:
         migrations.keep_earlier_defaults(settings, run.record())
         settings.train.global_batch_size = settings.train.global_batch_size or run.settings().train.global_batch_size

@@ -121,7 +121,8 @@ def train(
 
 def lacking_answers(run: Run, job: Job) -> dict[Path, list[Puzzle]]:
     """The files of answers that `run` has yet to write, each with its puzzles."""
-    settings, test = job.settings, job.splits.test
+    settings = job.settings
+    test = job.splits.test
     if run.predictions.exists() and not {each.id for each in read_answers(run.predictions)} <= {p.id for p in test}:
         raise InputError(f"{run.predictions}: these answer other puzzles than the run's test; move the file away")
     wanted = {run.predictions: test}
@@ -139,7 +140,8 @@ def lacking_answers(run: Run, job: Job) -> dict[Path, list[Puzzle]]:
 
 def train_run(runner: "Runner", job: Job) -> None:
     """Binds the run's folder to the job, and trains."""
-    run, settings = runner.run, job.settings
+    run = runner.run
+    settings = job.settings
     if untrained := run.untrained(settings.solver):
         log.info("To train: %s, at a global batch of %d.", " and ".join(untrained), settings.train.global_batch_size)
     journal = run.folder / ".validation.partial"

@@ -112,8 +112,10 @@ def forecast(
     happens once, and takes as long in the real job.
     """
     stages = []
-    once, once_peak = took, 0
-    total, spent = Counter[str](), Counter[str]()
+    once = took
+    once_peak = 0
+    total = Counter[str]()
+    spent = Counter[str]()
     for title in dict.fromkeys([*ranks[0], *counts]):
         timings = [rank.get(title, Timing()) for rank in ranks]
         rates = list(map(rate_of, timings))

@@ -7,7 +7,7 @@ import random
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -99,19 +99,7 @@ def try_stages(
         counts[CHECKING] = len(unopened.keys() - {puzzle.picture for puzzle in sample.puzzles})
         if _keeps_replies(whole):
             counts[ANSWERING] -= len({*sample.longest, *sample.splits.test})
-        run_bytes = {}
-        copies = stages.FINISHED_COPIES + stages.WORKING_COPIES
-        for name in settings.solver.weights():
-            training = stages.training(name)
-            counts[training] = counts[stages.validating(name)] = 0
-            if training in recorder.timings and name in whole.run.untrained(settings.solver):
-                own, held = (len(settings.solver.puzzles_of(name, split)) for split in (left.train, left.val))
-                steps = math.ceil(own / settings.train.global_batch_size)
-                epochs = settings.train.epochs - stages.steps_done(whole.run, name) / steps
-                counts[training] = round(own * epochs)
-                counts[stages.validating(name)] = held * math.ceil(epochs)
-                run_bytes[training] = copies * trial.weights(name).stat().st_size
-                copies = stages.FINISHED_COPIES  # The models train in turn.
+        run_bytes = _count_training(counts, left, whole, trial, recorder.timings)
     if ranks.is_lead:
         forget_orphans(settings.cache.dir)  # An engine was given the trial's adapter, merged into a copy of the model.
     result = forecast(ranks.all_gather(recorder.timings), counts, run_bytes, time.time() - started, prices)
@@ -119,6 +107,27 @@ def try_stages(
     if trial.loaded:
         checks.append(Check("Checkpoints", f"{trial.loaded} saved and loaded again"))
     return replace(result, checks=checks, captions=captions)
+
+
+def _count_training(
+    counts: dict[str, int], left: Splits, whole: Runner, trial: Run, tried: Container[str]
+) -> dict[str, int]:
+    """Adds to `counts` what each model has left to train and validate on. Returns the bytes that training saves."""
+    settings = whole.settings
+    run_bytes = {}
+    copies = stages.FINISHED_COPIES + stages.WORKING_COPIES
+    for name in settings.solver.weights():
+        training = stages.training(name)
+        counts[training] = counts[stages.validating(name)] = 0
+        if training in tried and name in whole.run.untrained(settings.solver):
+            own, held = (len(settings.solver.puzzles_of(name, split)) for split in (left.train, left.val))
+            steps = math.ceil(own / (settings.train.global_batch_size or 1))
+            epochs = settings.train.epochs - stages.steps_done(whole.run, name) / steps
+            counts[training] = round(own * epochs)
+            counts[stages.validating(name)] = held * math.ceil(epochs)
+            run_bytes[training] = copies * trial.weights(name).stat().st_size
+            copies = stages.FINISHED_COPIES  # The models train in turn.
+    return run_bytes
 
 
 def _left(runner: Runner, job: Job) -> Splits:
@@ -151,7 +160,8 @@ def _without_cached_replies(runner: Runner, puzzles: Sequence[Puzzle]) -> list[P
 
 def _draw_sample(left: Splits, runner: Runner) -> Sample:
     """It is unseeded, so earlier rehearsals have not cached it."""
-    settings, solver = runner.settings, runner.settings.solver
+    settings = runner.settings
+    solver = runner.settings.solver
     left = Splits(*(random.sample(split, len(split)) for split in left))
     step = settings.train.global_batch_size or 1
     train = [] if solver.weights() else left.train

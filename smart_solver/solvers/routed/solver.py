@@ -11,7 +11,6 @@ from torch import Tensor
 
 from smart_solver.features.vit import VitTokens
 from smart_solver.puzzle import Detail, Prediction, Puzzle
-from smart_solver.runs import load_tensors
 from smart_solver.runtime.files import write_atomically
 from smart_solver.runtime.memory import if_out_of_memory
 from smart_solver.solvers.base import Answers
@@ -97,7 +96,7 @@ class RoutedSolver(T5Solver[RoutedSettings]):
     @cached_property
     def learned_router(self) -> LearnedRouter | None:
         """None if there were no skills to learn from."""
-        weights = load_tensors(self.run.folder / ROUTER)
+        weights = self.run.load_weights("router")
         return LearnedRouter(weights) if weights else None
 
     @torch.no_grad()
