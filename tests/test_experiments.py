@@ -242,6 +242,8 @@ def small(tiny, models, rows, kind):
 @pytest.mark.parametrize("kind", ["instructblip", "assembled", "enigma", "finetune", "reasoner"])
 def test_every_solver_trains_and_answers_without_pictures(cli, tiny, models, rows, loaded, tmp_path, kind, show):
     job = [*small(tiny, models, rows, kind), f"data.show={show}", "--out", run := tmp_path / "run"]
+    if kind == "finetune" and "options" in show:  # It then chooses, and writes nothing.
+        job.remove("solver.max_tokens=3")
 
     done = cli("run", *job)
 
