@@ -4,7 +4,6 @@ import json
 from collections.abc import Collection
 from functools import reduce
 from hashlib import sha256
-from typing import Any
 
 from smart_solver.config import Settings, model_settings
 from smart_solver.migrations import EARLIER_DEFAULTS
@@ -37,12 +36,6 @@ SELECTION = ("data.scheme", "data.shots", "data.roots", "data.per_root", "data.f
 def short_hash(value: object, digits: int = 12) -> str:
     """Of anything that JSON can hold."""
     return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:digits]
-
-
-def result_settings(settings: Settings) -> dict[str, Any]:
-    """All the settings that make a run the one that it is."""
-    fixed = settings.solver.fixed_in_training()
-    return {name: value for name, value in flatten(settings).items() if name in fixed or not name.startswith(PLACEMENT)}
 
 
 def answering_hash(settings: Settings) -> str:

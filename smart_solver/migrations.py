@@ -62,15 +62,6 @@ def earlier_runs(runs: Iterable["Run"]) -> list["Run"]:
     return [run for run in runs if run.is_begun and defaults_to_keep(run.record())]
 
 
-def earlier_overrides(settings: Settings, runs: Iterable["Run"]) -> list[str]:
-    """The defaults of an ablation's `earlier_runs`, which its new rows and seeds take so that they compare."""
-    today = flatten(settings)
-    for run in runs:
-        keep_earlier_defaults(settings, run.record())
-    changed = {name: value for name, value in flatten(settings).items() if value != today[name]}
-    return [f"{name}={value}" for name, value in changed.items() if name != "data.extra"]
-
-
 def selection_that_fits(
     usual: "Selection", puzzles: list[Puzzle], path: str | Path, locate: Callable[[list[Puzzle]], list[int | None]]
 ) -> "Selection":

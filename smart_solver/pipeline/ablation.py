@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from smart_solver import migrations
-from smart_solver.changes import PLACEMENT, copy_settings, result_settings, short_hash
+from smart_solver.changes import PLACEMENT, copy_settings, short_hash
 from smart_solver.config import Devices, Settings, chats_of
 from smart_solver.data.sources import read_puzzles
 from smart_solver.errors import InputError, StageError
@@ -26,7 +26,7 @@ from smart_solver.pipeline.answer_sets import require_choice
 from smart_solver.pipeline.answering import answer_with
 from smart_solver.pipeline.job import Job, load_and_check_job, note_answered, read_job
 from smart_solver.pipeline.running import train
-from smart_solver.presets import checked_settings, names_of, resolve_settings
+from smart_solver.presets import checked_settings, flatten, names_of, resolve_settings
 from smart_solver.puzzle import Prediction, Puzzle
 from smart_solver.runs import Run, open_run
 from smart_solver.runtime.files import read_text, user_path, write_atomically, write_json
@@ -98,27 +98,30 @@ def ablate(
     require_choice("split", split, get_args(Split))
     out = user_path(out)
     _require_own_tables(out, STEMS[split])
-    typed = [*overrides, f"data.folds={folds}"] if folds else overrides
+    if folds:
+        overrides = [*overrides, f"data.folds={folds}"]
     earlier = migrations.earlier_runs(map(Run, sorted(out.glob("run-*"))))
-    overrides = [*typed, *migrations.earlier_overrides(resolve_settings(config, typed)[0], earlier)]
 
     def settings_with(*more: str) -> Settings:
         """A row may turn off what the overrides configure."""
-        return resolve_settings(config, [*overrides, *more])[0]
+        settings, _ = resolve_settings(config, [*overrides, *more])
+        for run in earlier:  # New rows and seeds must compare with them.
+            migrations.keep_earlier_defaults(settings, run.record())
+        return settings
 
     base = settings_with()
     rows = _rows(base, variations)
     folds = base.data.folds
     if folds and split == "val":
         raise InputError("--split val: folds hold out puzzles of their own, and leave no validation split; give one")
-    _refuse_idle(config, typed, rows, bool(variations))
+    _refuse_idle(config, overrides, rows, bool(variations))
     # Every seed trains on the same practice puzzles, so that their answers can be paired.
     jobs = [read_job(settings_with(f"data.fold={fold}")) for fold in range(folds or 1)]
     puzzles = [puzzle for job in jobs for puzzle in getattr(job.own, split)]
     if not puzzles:
         raise InputError(f"the {base.data.scheme} scheme leaves no {split} puzzles to compare on")
     require_keys(puzzles)
-    _refuse_idle(config, typed, rows, bool(variations), (jobs[0].own.val, puzzles))
+    _refuse_idle(config, overrides, rows, bool(variations), (jobs[0].own.val, puzzles))
 
     runs = defaultdict(list)
     answers: dict[str, list[Sequence[Prediction]]] = defaultdict(list)
@@ -268,7 +271,9 @@ def _answers(
 
 def _folder_for(settings: Settings, out: Path, earlier: Sequence[Run], devices: Devices) -> Path:
     """One that is named by the settings, unless one of the `earlier` runs has them."""
-    named = out / f"run-{short_hash(result_settings(settings), 10)}"
+    fixed = settings.solver.fixed_in_training()
+    own = {name: value for name, value in flatten(settings).items() if name in fixed or not name.startswith(PLACEMENT)}
+    named = out / f"run-{short_hash(own, 10)}"
     for run in earlier:
         is_candidate = not named.exists() and run.settings().seed == settings.seed
         if is_candidate and not load_and_check_job(settings, run, devices, will_answer=False).mismatches(run):
