@@ -316,7 +316,7 @@ class UntrainedRun(Run):
         self._config = str(config)
 
     def record(self) -> dict[str, Any]:
-        return {"data": {}}
+        return {"format": FORMAT, "defaults": list(migrations.EARLIER_DEFAULTS), "data": {}}
 
     def saved_settings(self) -> dict[str, Any]:
         return asdict(self.settings())
