@@ -179,7 +179,8 @@ class ChatSettings:
         else:
             found["server.weights"] = f"an engine loads {name}.model"
             if server.engine == "transformers":
-                of_others = ("server.tensor_parallel", "server.memory", "server.reasoning_parser", "server.tool_parser")
+                of_others = ["server.tensor_parallel", "server.memory", "server.reasoning_parser", "server.tool_parser"]
+                of_others += ["presence_penalty", "frequency_penalty"]  # It takes the second for a repetition penalty.
                 found |= dict.fromkeys(of_others, f"it needs {name}.server.engine=vllm or sglang")
         return {f"{name}.{entry}": why for entry, why in found.items()}
 

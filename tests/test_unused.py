@@ -195,6 +195,13 @@ def test_the_refusal_names_what_applies_also_in_a_file_or_a_sweep(config, overri
         load_settings(tmp_path / "mine.yaml")
 
 
+@pytest.mark.parametrize("setting", ["solver.presence_penalty=1", "solver.frequency_penalty=1"])
+def test_a_penalty_that_transformers_serve_lacks_is_refused(setting):
+    load_settings("reasoner-small", ["solver.server.engine=vllm", setting])
+    with pytest.raises(InputError, match="engine=vllm or sglang"):
+        load_settings("reasoner-small", ["solver.server.engine=transformers", setting])
+
+
 @pytest.mark.parametrize("setting", ["train.patience=2", "train.stop_loss=0.1"])
 def test_early_stopping_needs_validation_puzzles_unless_a_preset_asks_for_it(cli, tiny, practice, tmp_path, setting):
     job = ["paper", *tiny, "--out", tmp_path / "run"]

@@ -119,7 +119,8 @@ def passed_over_ids(folder: Path) -> list[str]:
 def _source(path: Path) -> str:
     try:
         about = parse_json(read_text(path))
-        version, source = about["format"], str(about["source"])
+        version = about["format"]
+        source = str(about["source"])
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f'{path}: expected {{"format": {FORMAT}, "source": "NAME"}}') from error
     if version != FORMAT:

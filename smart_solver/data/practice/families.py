@@ -13,7 +13,8 @@ from PIL.ImageDraw import ImageDraw
 from smart_solver.puzzle import LETTERS, Skill
 
 SIZE = 224
-FONT, LARGE_FONT = ImageFont.load_default(18), ImageFont.load_default(34)
+FONT = ImageFont.load_default(18)
+LARGE_FONT = ImageFont.load_default(34)
 FIVE = LETTERS[:5]
 SHAPES = {"circle": [1.0] * 60, "triangle": [1.0] * 3, "diamond": [1.0] * 4, "star": [1, 0.4] * 5, "sun": [1, 0.7] * 12}
 """How far each corner is from the centre."""
