@@ -59,13 +59,15 @@ def small(
     peer: Annotated[
         list[str] | None, Option(help="A running server with the captioner, as http://HOST:PORT/v1.")
     ] = None,
+    captions: Annotated[int, Option(min=1, help="The pictures to caption.")] = SMALL.captions,
     overrides: Annotated[list[str] | None, Option("--set", help="A setting, as key=value.")] = None,
 ) -> None:
     """The small preset's pretrained models. The cache keeps captions, SAM tokens and a run to answer with."""
     own = [f"cache.dir={cache}", f"data.path={data}/smart101-sample", "data.per_root=2"]
     settings, stages = load_settings("small", [*own, *(overrides or ())]), stages or USUAL
     trained = pipeline.run(settings, cache / "run").run if "answering" in stages else None
-    _run(settings, SMALL, _puzzles(data, settings.data.per_root), stages, repeats, trained, peer or [])
+    sizes = replace(SMALL, captions=captions)
+    _run(settings, sizes, _puzzles(data, settings.data.per_root), stages, repeats, trained, peer or [])
 
 
 @app.command()
@@ -92,15 +94,12 @@ def commands_command(
     data: Data,
     names: Annotated[list[str] | None, Argument(help=f"Any of {', '.join(case.name for case in CASES)}.")] = None,
     size: Annotated[list[str] | None, Option(help="small or large.", show_default="both")] = None,
-    code: Annotated[list[Path] | None, Option(help="A checkout to time; each in turn.", show_default="this")] = None,
 ) -> None:
     """Every command, beside the time that its reading or its arithmetic alone would take."""
     rate = matmul_rate(machine := choose_machine(Settings()))
     print(f"{CORES} cores. Matrix rate in {machine.precision}: {rate / 1e9:,.0f} GFLOP/s.")
-    for checkout in code or [Path(__file__).parents[1]]:
-        print(f"\n### {checkout}")
-        with tempfile.TemporaryDirectory() as scratch:
-            commands(data, Path(scratch), rate, names or (), size or ("small", "large"), checkout)
+    with tempfile.TemporaryDirectory() as scratch:
+        commands(data, Path(scratch), rate, names or (), size or ("small", "large"))
 
 
 def _puzzles(data: Path, per_root: int | None = None) -> list[Puzzle]:

@@ -1,15 +1,20 @@
 """Captions and SAM tokens. Every rival starts from the picture's file."""
 
 import copy
+import statistics
 import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from transformers import AutoModelForImageTextToText, SamImageProcessor, SamModel
 
 from benchmarks.bench import Bench
-from benchmarks.timing import Rival, count_flops, race
+from benchmarks.timing import Rival, count_flops, now, race
 from smart_solver.chat.conversation import LazyPicture
 from smart_solver.chat.local import LocalChat
 from smart_solver.errors import StageError
@@ -30,9 +35,11 @@ def captions(bench: Bench) -> None:
     pictures = lazy_pictures(bench.pictures(sizes.captions), bench.settings)
     said: dict[str, list[list[Tokens]]] = {}
     written: dict[str, int] = {}
+    steps: dict[int, list[float]] = defaultdict(list)
 
     def ours(some: list[LazyPicture]) -> None:
-        said[OURS] = [[reply.tokens for reply in replies] for _, replies in sorted(chat.converse(some, turns))]
+        with _timing_steps(chat.model, steps):
+            said[OURS] = [[reply.tokens for reply in replies] for _, replies in sorted(chat.converse(some, turns))]
         written[OURS] = sum(len(reply) for replies in said[OURS] for reply in replies)
 
     def stock(name: str, some: list[LazyPicture], size: int) -> None:
@@ -50,7 +57,8 @@ def captions(bench: Bench) -> None:
             for name, own in said.items()
             if name != OURS
         )
-        return " ".join([bench.share(flops, fast.rate), f"Tokens a second: {'; '.join(tokens)}.", *equal])
+        speeds = f"Tokens a second: {'; '.join(tokens)}."
+        return " ".join([bench.share(flops, fast.rate), speeds, *equal, _step_beside_products(chat.model, steps)])
 
     flops = count_flops(lambda: ours(pictures[: sizes.alone])) / sizes.alone  # Also the warm-up.
     fast = Rival(OURS, len(pictures), lambda: ours(pictures))
@@ -64,11 +72,44 @@ def captions(bench: Bench) -> None:
     race("Captions", *rivals, fast, repeats=sizes.repeats, notes=notes)
 
 
+@contextmanager
+def _timing_steps(model: Any, steps: dict[int, list[float]]) -> Iterator[None]:
+    """Adds the time from each decoding step's start to the next pass's, by its rows."""
+    rows, began = 0, 0.0
+
+    def note(_: Any, args: Any, inputs: dict[str, Any]) -> None:
+        nonlocal rows, began
+        if rows:
+            steps[rows].append(now() - began)
+        ids = inputs["input_ids"]
+        rows = len(ids) if ids.shape[1] == 1 else 0
+        began = now()
+
+    with model.register_forward_pre_hook(note, with_kwargs=True):
+        yield
+
+
+@torch.inference_mode()
+def _step_beside_products(model: Any, steps: dict[int, list[float]]) -> str:
+    """At the number of rows that took the most time."""
+    rows = max(steps, key=lambda count: sum(steps[count]))
+    layers = [layer for layer in model.get_decoder().modules() if isinstance(layer, torch.nn.Linear)]
+    inputs = {layer: layer.weight.new_ones(rows, layer.in_features) for layer in [*layers, model.lm_head]}
+    products = []
+    for _ in range(9):
+        began = now()
+        for layer, values in inputs.items():
+            layer(values)
+        products.append(now() - began)
+    step, alone = statistics.median(steps[rows]), statistics.median(products)
+    return f"A step of {rows} rows takes {1000 * step:.0f} ms, {step / alone:.2f} times its linear layers' products."
+
+
 def _served_captions(bench: Bench, url: str) -> int:
     """Captions the pictures through the product's own client, into an empty cache. Returns the tokens written."""
     settings = copy.deepcopy(bench.settings)
     settings.cache.dir, server = tempfile.mkdtemp(dir=bench.scratch), settings.captions.server
-    server.url, server.concurrency, server.timeout = url, bench.sizes.captions, 3600
+    server.url, server.concurrency, server.timeout = url, settings.captions.batch_size, 3600
     captioner = Captions(settings, bench.machine)
     pictures = {number.to_bytes(4): path for number, path in enumerate(bench.pictures(bench.sizes.captions))}
     if not all(key in pictures for batch in captioner.compute(pictures) for key in batch):

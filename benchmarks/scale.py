@@ -69,6 +69,6 @@ def _fill_cache(release: Path, overrides: list[str]) -> None:
 
 def _time(title: str, arguments: list[str], repeats: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        timings = [time_command(arguments, Path(folder), Path(__file__).parents[1]) for _ in range(repeats)]
+        timings = [time_command(arguments, Path(folder)) for _ in range(repeats)]
     seconds, peak = statistics.median(seconds for seconds, _ in timings), timings[0][1]["peak"]
     print(f"| {title} | {seconds:.1f} | {peak / 1e9:.2f} |", flush=True)

@@ -28,7 +28,7 @@ def bench(tiny, puzzles, tmp_path):
 @pytest.mark.parametrize(
     ("stage", "expected"),
     [
-        ("captions", "2 of 2 have our tokens.*3 of 3 have our tokens"),
+        ("captions", "2 of 2 have our tokens.*3 of 3 have our tokens. A step of [23] rows takes"),
         ("sam", r"differ by \d\.\de-0[4-9]"),
         ("answering", "smart-solver, warm"),
         ("ranking", r"differ by at most \d\.\de-0[6-9]"),
