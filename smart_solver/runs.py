@@ -345,6 +345,7 @@ def open_run(
     if run.provisional.exists():
         log.warning("%s was fitted while requests failed. Its `run` command fits it again.", run.folder)
     run.require_weights(settings.solver)
+    require_same_members(run, settings)
     return run, settings
 
 
@@ -363,6 +364,16 @@ def members_of(settings: Settings) -> list[tuple[Run, Settings]]:
             own.device = settings.device
         members.append((run, own))
     return members
+
+
+def member_ids(settings: Settings) -> list[str | None]:
+    return [member.record().get("id") for member, _ in members_of(settings)]
+
+
+def require_same_members(run: Run, settings: Settings) -> None:
+    """What was fitted on some runs does not suit others."""
+    if run.is_begun and run.record().get("members", []) != member_ids(settings):
+        raise InputError(f"{run.folder}: a member is not the run that it was fitted on; train again with a new --out")
 
 
 def settings_with_members(settings: Settings) -> list[Settings]:

@@ -5,6 +5,7 @@ import csv
 import io
 import json
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from PIL import Image
 from smart_solver import pipeline
 from smart_solver.config import DataSettings
 from smart_solver.data.importers import rows
+from smart_solver.data.importers.items import Row
+from smart_solver.data.importers.sets import scienceqa
 from smart_solver.data.sources import read_puzzles, select_split
 from smart_solver.errors import InputError
 from smart_solver.runtime.pictures import open_picture
@@ -269,3 +272,8 @@ def test_a_table_streams_from_the_hub(imported, extra, tmp_path, monkeypatch):
     assert counts == {"kept": 5}
     assert ["ABCDE"[puzzle.answer] for puzzle in puzzles.values()] == [record["answer"] for record in records[:5]]
     assert all(puzzle.split == "test" and open_picture(puzzle.picture) for puzzle in puzzles.values())
+
+
+def test_a_scienceqa_hint_of_spaces_is_no_context():
+    record = {"question": "Which?", "choices": ["a", "b"], "answer": 0, "grade": "grade2", "subject": "natural science"}
+    assert "NO" in scienceqa(Row("1", record | {"hint": " "}, "test", Path())).tags

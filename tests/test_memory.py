@@ -167,7 +167,7 @@ def test_the_papers_training_takes_under_36_gib_at_512_tokens(monkeypatch):
         whole = transformers.InstructBlipForConditionalGeneration._from_config(sizes, dtype=torch.bfloat16)
         share_attention_mask(whole.language_model)
         parts = Parts(
-            whole.language_model, Vision(None, whole.query_tokens, whole.qformer, whole.language_projection, 1.0)
+            whole.language_model, Vision(None, 224, whole.query_tokens, whole.qformer, whole.language_projection, 1.0)
         )
         model = FusedInstructBlip(parts, paper.solver, sam_width=256).train()
     weights = sum(tensor.nbytes for each in (model, whole.vision_model) for tensor in each.parameters())

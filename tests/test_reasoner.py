@@ -335,6 +335,9 @@ def test_an_ensemble_goes_through_run_export_and_the_timed_passes(cli, trained, 
     assert (
         "not the run that it was fitted on" in cli("export", tmp_path / "both", "--out", tmp_path / "x", code=2).stderr
     )
+    submission = tmp_path / "submission.json"
+    refused = cli("submit", tmp_path / "both", "--data", challenge, "--out", submission, "--budget=1", code=2)
+    assert "not the run that it was fitted on" in refused.stderr and not submission.exists()
     reports = []
     passes.improve(str(tmp_path / "export"), str(challenge), [cache], time.time() + 100, reports.append)
     latest = {

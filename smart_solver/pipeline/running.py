@@ -29,9 +29,9 @@ from smart_solver.pipeline.job import (
 )
 from smart_solver.pipeline.reporting import read_control, write_results
 from smart_solver.puzzle import Puzzle
-from smart_solver.runs import Run
+from smart_solver.runs import Run, member_ids
 from smart_solver.runtime.processes import is_lead
-from smart_solver.solvers.provenance import current_answers, member_ids, training_hashes
+from smart_solver.solvers.provenance import current_answers, training_hashes
 
 if TYPE_CHECKING:
     from smart_solver.solvers.runner import Runner

@@ -11,7 +11,7 @@ from smart_solver.config import CaptionSettings, Settings, chats_of, model_setti
 from smart_solver.errors import InputError
 from smart_solver.evaluation.answers import read_answers
 from smart_solver.puzzle import Prediction, Puzzle
-from smart_solver.runs import Run, members_of, open_run, settings_with_members
+from smart_solver.runs import Run, members_of, open_run, require_same_members, settings_with_members
 from smart_solver.runtime import hub
 from smart_solver.runtime.fingerprints import facts_of
 from smart_solver.runtime.picture_index import PictureKeys
@@ -46,10 +46,6 @@ def _parts_of(owner: str, parts: Fingerprint) -> dict[str, str]:
     return {f"{part.replace('served weights', 'server')} of {owner}": value for part, value in parts.items()}
 
 
-def member_ids(settings: Settings) -> list[str | None]:
-    return [member.record().get("id") for member, _ in members_of(settings)]
-
-
 def model_fingerprint(run: Run, settings: Settings, asks_servers: bool = True) -> Fingerprint:
     """All that answers depend on but their puzzles. Raises InputError if the run's weights have lost their base."""
     require_same_base(run, settings, asks_servers)
@@ -79,10 +75,7 @@ def require_same_base(run: Run, settings: Settings, asks_servers: bool = True) -
     record = run.record() if run.is_begun else {}
     if record.get("members"):
         settings = run.settings([f"cache.dir={settings.cache.dir}"])  # It may now show them less.
-        if record["members"] != member_ids(settings):
-            raise InputError(
-                f"{run.folder}: a member is not the run that it was fitted on; train again with a new --out"
-            )
+        require_same_members(run, settings)
     if record.get("models"):
         now = model_hashes(replace(settings, captions=CaptionSettings(enabled=False)), asks_servers)
         if changed := run.changed_models(now):

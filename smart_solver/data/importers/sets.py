@@ -188,7 +188,7 @@ def _read_iconqa(file: Path) -> Iterator[Row]:
 
 def scienceqa(row: Row) -> Item:
     """With its rationales and its eight categories."""
-    contexts = [name for name, column in (("TXT", "hint"), ("IMG", "image")) if row.fields.get(column)]
+    contexts = [name for name, given in (("TXT", row.text("hint")), ("IMG", row.fields.get("image"))) if given]
     grades = "G1-6" if int(row.fields["grade"].removeprefix("grade")) <= 6 else "G7-12"
     return Item(
         id=row.text("pid") or f"{row.split}/{row.number}",  # The hub's copy has no ids.
