@@ -53,7 +53,7 @@ CASES = [
     Case("ablate", f"ablate small data.path=cut {BARE} train.epochs=1 --seeds 1 --vary solver.routing=soft --out rows"),
     Case("score", "score {first} {scored}", "{first} {rows}"),
     Case("compare", "compare {first} {second} {scored}", "{first} {second} {rows}"),
-    Case("figure", "compare {first} {second} {scored} --by skill --figure skills.pdf", "{first} {second} {rows}"),
+    Case("figure", "compare {first} {second} {scored} --figure scores.pdf", "{first} {second} {rows}"),
     Case("report", "report {first} {scored} --out report.html", "{first} {rows}"),
 ]
 

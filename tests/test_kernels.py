@@ -1,4 +1,4 @@
-"""The CPU's own attention gives stock results."""
+"""The CPU's own attention and linear layers give stock results."""
 
 from types import SimpleNamespace
 
@@ -11,6 +11,7 @@ from smart_solver.chat.conversation import Turn
 from smart_solver.chat.local import LocalChat
 from smart_solver.config import Settings
 from smart_solver.runtime import attention, hub, machine
+from smart_solver.runtime.linear import FEW_ROWS, WeightFirstLinear
 from smart_solver.runtime.machine import choose_machine
 from smart_solver.runtime.pictures import open_picture
 
@@ -79,3 +80,18 @@ def test_a_chat_model_in_bf16_is_as_near_to_fp32_as_stock_bf16_is(models, puzzle
     assert chat.model.config.text_config._attn_implementation == attention.NAME
     assert not torch.equal(ours, stock)
     assert error(ours, exact) < 1.1 * error(stock, exact)  # Other rounding, so equal only within noise.
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("shape", [(6,), (0, 6), (3, 1, 6), (2, 5, 6), (FEW_ROWS + 1, 6)])
+def test_a_linear_layer_with_its_weights_first_gives_stock_outputs_and_gradients(shape, bias):
+    ours, stock = WeightFirstLinear(6, 4, bias), torch.nn.Linear(6, 4, bias)
+    ours.load_state_dict(stock.state_dict())
+    values = torch.randn(shape, requires_grad=True)
+
+    def results(layer):
+        outputs = layer(values)
+        return outputs, torch.autograd.grad(outputs.square().sum(), [values, *layer.parameters()])
+
+    torch.testing.assert_close(results(ours), results(stock))
+    assert ours(values).is_contiguous()

@@ -199,6 +199,7 @@ def load(loader: Any, model: str, **options: Any) -> Any:
 def load_weights(loader: Any, model: str, **options: Any) -> Any:
     """`load` for a network. Where transformers would fill missing weights with noise, this refuses."""
     from smart_solver.runtime.attention import use_batched_products
+    from smart_solver.runtime.linear import put_weights_first
     from smart_solver.runtime.memory import if_out_of_memory
 
     with if_out_of_memory(f"{model} does not fit; a `quantize` setting of 8bit or 4bit makes a model smaller"):
@@ -211,4 +212,5 @@ def load_weights(loader: Any, model: str, **options: Any) -> Any:
             layer.support_avx512bf16_for_cpu = False
     if network.device.type == "cpu":
         use_batched_products(network)
+        put_weights_first(network)
     return network
